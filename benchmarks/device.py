@@ -12,7 +12,7 @@ import numpy as np
 import pyopencl as cl
 
 import ember
-from ember.audit.speed import Limits
+from ember.audit.speed import CpuLimits
 from ember.backends.opencl.driver import choose_device, summary
 
 sys.path.append(str(Path(__file__).parent))
@@ -69,7 +69,7 @@ def measure(path, args, bytes_a_second):
     print(f"\n{path.name}, {args.precision}: loaded in {time.perf_counter() - started:.1f} s")
     ids = np.random.default_rng(0).integers(0, model.info.vocab_size, max(args.depth, 512)).tolist()
     on_cpu = ember.load(path, args.threads, args.precision)
-    n_bytes = Limits(on_cpu).bytes_read()
+    n_bytes = CpuLimits(on_cpu).bytes_read()
 
     for depth, n_sequences in ((16, 1), (args.depth, 1), (16, 8)):
         context = model.context()

@@ -14,7 +14,7 @@ import pytest
 from shapes import LARGE_SHAPES, MIXES, MIXTURES, SHAPES, model_file
 
 import ember
-from ember.audit.speed import Limits
+from ember.audit.speed import CpuLimits
 
 
 class Job(NamedTuple):
@@ -104,7 +104,7 @@ def test_speed(pytestconfig, report, mix, shape, name):
         if job.decode and mix not in CODED:
             models["packed"] = ember.load(path, threads, packed=True)
     measures = {precision: own_rate(model, job) for precision, model in models.items()}
-    limits = {precision: Limits(model) for precision, model in models.items()}
+    limits = {precision: CpuLimits(model) for precision, model in models.items()}
     rates, best = defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         for number, command in enumerate(commands, 1):

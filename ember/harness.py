@@ -15,8 +15,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from tqdm import tqdm
 
+from ember.api.access import parts_of, reader_of, require_model
 from ember.api.load import load
-from ember.api.model import Model, parts_of, reader_of, require_model
+from ember.api.model import Model
 from ember.api.results import Completion
 from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ember.api.model import Model, parts_of, reader_of
+from ember.api.access import parts_of, reader_of
+from ember.api.model import Model
 from ember.api.prompts import Prompts
 from ember.errors import EmberError
 from ember.experiments.arrays import frozen_copy, slant

@@ -4,7 +4,7 @@ import importlib.metadata
 import re
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -46,11 +46,11 @@ EXPORTS = {
 }
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
-    api.batches api.held api.jacobians api.model api.origins api.piece api.prompts api.reader
-    api.results api.stepping backends.capacity backends.cpu.kernels convert.sources copies display
-    errors experiments.arrays experiments.learning experiments.signatures extras formats intervals
-    lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.sites plan.values
-    readings records research row_tokens runtime.spans text version
+    api.access api.batches api.gradients api.held api.jacobians api.origins api.piece api.prompts
+    api.reader api.results api.stepping backends.capacity backends.cpu.kernels convert.sources
+    copies display errors experiments.arrays experiments.learning experiments.signatures extras
+    formats intervals lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.sites
+    plan.values readings records research row_tokens runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"
@@ -112,6 +112,22 @@ def test_no_files_import_each_other_in_a_circle():
     assert cycle_in(SOURCES) == set()
     planted = {ROOT / "ember/row_tokens.py": ast.parse("def f(): from ember import errors")}
     assert cycle_in(SOURCES | planted) == {"row_tokens.py", "errors.py"}
+
+
+#: Each is one idea in two forms: an op and a function, a thing and its view, or its protocol.
+SHARED_CLASS_NAMES = {"Axis", "Edge", "Measure", "Node", "Softmax", "TopK"}
+
+
+def test_a_class_name_has_one_meaning():
+    names = Counter(
+        node.name
+        for path, tree in SOURCES.items()
+        for node in tree.body
+        # The envelope has the form in which a file holds each thing, under that thing's name.
+        if isinstance(node, ast.ClassDef) and path.name != "envelope.py"
+    )
+    repeated = {name for name, count in names.items() if count > 1 and not is_private(name)}
+    assert repeated == SHARED_CLASS_NAMES
 
 
 def is_private(name):

@@ -19,7 +19,8 @@ from ember.errors import EmberError, NotFinite, is_many, one_of
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
 from ember.levels import Team
-from ember.plan.ops.op import RULES, Rule
+from ember.plan.ops.op import RULES
+from ember.plan.ops.op import Rule as Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.later_rows import cached_sites, earlier, why_all_rows

@@ -14,12 +14,10 @@ from ember.api.calls import InUse
 from ember.api.loading import LoadedModel
 from ember.api.origins import UsedModel
 from ember.api.prompts import Answer, Positions, Prompt
-from ember.api.reader import Reader
 from ember.backends.protocol import Precision
 from ember.errors import EmberError, check_ids, finite_number, flag, optional_flag, require_instance
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.json_files import Json
-from ember.levels import Team
 from ember.media.medium import Medium
 from ember.plan.ops.op import Rule
 from ember.plan.plan import ModelInfo, Plan
@@ -98,7 +96,9 @@ class Model:
 
     @property
     def _in_use(self) -> InUse:
-        return InUse(self._parts, record_of(self))
+        if self._record is None:
+            self._record = UsedModel(self._parts)
+        return InUse(self._parts, self._record)
 
     @property
     def _plan(self) -> Plan:
@@ -169,7 +169,7 @@ class Model:
         from ember.plan.heads import head_of
 
         if folds := flag("fold_norms", fold_norms):
-            require_one_stream(self, "folding norms into a head", "pass fold_norms=False")
+            self._plan.require_one_stream("folding norms into a head", "pass fold_norms=False")
         return head_of(self.unspliced()._plan, layer, head, folds)
 
     # Sites
@@ -755,69 +755,3 @@ class Model:
         from ember.api.scoring import score_batch
 
         return score_batch(self._in_use, prompts, experiment, continuations, capture)
-
-
-def record_of(model: Model) -> ModelRecord:
-    """What the model's results keep of it."""
-    if model._record is None:
-        model._record = UsedModel(model._parts)
-    return model._record
-
-
-def require_model(value: object, name: str = "model") -> None:
-    require_instance(name, value, Model, "a model that ember.load has opened")
-
-
-def reader_of(model: Model) -> Reader:
-    """The model's front door, for the research jobs and the commands."""
-    require_model(model)
-    return model._parts.reader
-
-
-def sae_choices(model: Model, sae: SAE) -> dict[str, bool]:
-    """The values of the options `center` and `fold_value_biases`, where they matter for `sae`."""
-    from ember.plan.transforms.splice_points import choices_for
-
-    return {name: bool(value) for name, value in choices_for(model._plan, sae).items()}
-
-
-def parts_of(model: Model) -> LoadedModel:
-    """What lies behind the public API, for ember's own checks and commands."""
-    return model._parts
-
-
-def require_one_stream(model: Model, job: str, instead: str) -> None:
-    """Refuse a job that has no meaning where several streams are mixed."""
-    if model._plan.has_streams:
-        raise EmberError(
-            f"{job} needs a residual stream that is a plain sum, but this model has several "
-            f"streams, which it mixes anew for each token: {instead}"
-        )
-
-
-def shelves_streams(model: Model) -> bool:
-    """Whether a vector of the model's width stands for the last stream, and not for each."""
-    return model._plan.shelves_streams
-
-
-def with_ngrams(model: Model, *sites: Site) -> list[Site]:
-    """The sites that a job changes or scores together with these. See `Plan.with_ngrams`."""
-    return model._plan.with_ngrams(*sites)
-
-
-def context_ending_at(model: Model, site: Site) -> Context:
-    """A context that computes nothing after a site, whose flat rows stand for its logits."""
-    from ember.api.context import Context
-    from ember.plan.transforms.outputs import ending_at
-
-    parts, plan = model._parts, model._plan.derive(ending_at, site, site)
-    return Context(parts.backend, parts.identity, None, parts.reader, plan)
-
-
-def team_of(model: Model) -> Team | None:
-    """The model's threads, for the kernels that work on its results."""
-    return model._parts.backend.team
-
-
-def threads_of(model: Model) -> int:
-    return int(model._parts.backend.describe()["threads"])

@@ -47,7 +47,7 @@ from ember.media.medium import IMAGE_SLOT, Medium
 from ember.plan.plan import ModelInfo, context_advice
 from ember.readings import is_first_reading
 from ember.text.contents import Messages, check_messages, role_of
-from ember.text.encoded import Chat, Encoded, Part
+from ember.text.encoded import Chat, Encoded, PromptPart
 from ember.text.roles import ChatIds, Conversation, Role, Turns, in_place_of
 from ember.text.thoughts import TEMPLATE_KEY
 from ember.text.tokenizer import Tokenizer, vocabulary_of, with_bos, with_bos_rule
@@ -290,7 +290,7 @@ class Reader:
         return found
 
     def _encoded(self, ids: list[int], kind: str, **known: Any) -> Encoded:
-        known = {"chunks": [Part(kind, range(len(ids)))]} | known
+        known = {"chunks": [PromptPart(kind, range(len(ids)))]} | known
         return Encoded(ids, len(ids), lambda: self.tokenizer, **known)
 
     def _read(self, prompt: Any) -> Encoded:
@@ -314,7 +314,7 @@ class Reader:
                 ids = with_bos(self.tokenizer, own)
             starts = accumulate(map(len, each), initial=len(ids) - len(own))
             spans = (range(*ends) for ends in pairwise(starts))
-            read = self._encoded(ids, "", chunks=list(map(Part, map(kind_of, prompt), spans)))
+            read = self._encoded(ids, "", chunks=list(map(PromptPart, map(kind_of, prompt), spans)))
         else:
             ids = in_place_of(prompt, check_ids(prompt, self._info.vocab_size), self)
             read = self._encoded(ids, "ids")

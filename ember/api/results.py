@@ -15,7 +15,7 @@ from ember import display, records
 from ember.errors import EmberError
 from ember.plan.sites import Site, names_site, tidy
 from ember.plan.values import Doubles, Floats
-from ember.records.fields import Axes, Count, DamagedResult, Seed, Unstored
+from ember.records.fields import Axes, Count, DamagedResult, RandomSeed, Unstored
 from ember.records.origin import Origin
 from ember.records.result import Fields, Savable, origin_of
 from ember.row_tokens import media_positions
@@ -235,7 +235,7 @@ class Completion(Capturing):
     top_logprobs: list[list[tuple[int, float]]] | None = field(repr=False)
     timings: Timings = field(repr=False)
     stop_reason: StopReason
-    seed: Seed | None
+    seed: RandomSeed | None
     manifest: Annotated[records.Manifest | None, Unstored()] = field(default=None, repr=False)
     captures: dict[Site, Floats] = field(default_factory=dict, repr=False)
     valid: bool | None = None

@@ -132,7 +132,7 @@ def run_variants(
     output: Site | None,
 ) -> Iterator[VariantRun]:
     """`Model.run_variants`. It checks everything now, and works as the result is read."""
-    from ember.runtime.variants import Variants
+    from ember.runtime.variants import VariantRunner
 
     plan, info = backend.plan, backend.plan.info
     if isinstance(logits, str):
@@ -160,7 +160,7 @@ def run_variants(
         raise EmberError("tokens must list at least one id")
     lineups = [lineup_for(plan, variant) for variant in variants]
     background = lineup_for(plan, experiment)
-    engine = Variants(backend, spans, lineups, background, ids_wanted, capture, output)
+    engine = VariantRunner(backend, spans, lineups, background, ids_wanted, capture, output)
     return (
         VariantRun(prompt, variant, rows, engine.captures(prompt) if variant is None else {})
         for prompt, variant, rows in engine.run()

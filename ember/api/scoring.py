@@ -24,7 +24,7 @@ from ember.records.result import with_origin
 from ember.row_tokens import RowToken
 from ember.runtime.call import Call
 from ember.runtime.diagnosis import non_finite_error
-from ember.runtime.listeners import Captures
+from ember.runtime.listeners import Capturer
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Span
 from ember.runtime.variants import logits_of_residuals
@@ -123,7 +123,7 @@ def _logits(sequences: Sequences, call: Call, span: Span) -> Iterator[Floats]:
     if n_rows <= _LOGIT_ROWS or any(site.stage in LOGIT_STAGES for site in heard):
         yield from sequences.append([span], call, "prefill")
         return
-    stream = Captures(call.plan, [Site(f"{call.plan.info.n_layers - 1}:after_layer")])
+    stream = Capturer(call.plan, [Site(f"{call.plan.info.n_layers - 1}:after_layer")])
     call.listeners.append(stream)
     sequences.append([replace(span, chosen=[False] * len(span.tokens))], call, "prefill")
     call.listeners.remove(stream)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ember.api.access import parts_of
 from ember.api.gradients import Measure, Seeding
-from ember.api.model import Model, parts_of
+from ember.api.model import Model
 from ember.errors import EmberError
 from ember.experiments.job import Job
 from ember.experiments.lineup import AnyExperiment

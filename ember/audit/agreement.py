@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo
-from ember.api.model import record_of
+from ember.api.access import record_of
 from ember.audit.differences import differences
 from ember.audit.loading import as_result, naming_file
 from ember.audit.probes import probed_again, require_same_rows

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.api.model import Model, parts_of, reader_of, record_of, require_model
+from ember.api.access import parts_of, reader_of, record_of, require_model
+from ember.api.model import Model
 from ember.api.prompts import Prompt
 from ember.api.results import Run
 from ember.display import About, Axis, Labelled, Table, View

@@ -62,7 +62,7 @@ def verdict(found: Replay, harmless: list[str], is_altered: bool) -> Replay:
     return dataclasses.replace(found, causes=causes, notes=harmless + found.notes)
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     """The first place where a field differs. In an array, that is a `cell`, one of `n_cells`."""
 
     field: str
@@ -84,11 +84,11 @@ class Difference(NamedTuple):
         return told if self.n_cells == 1 else f"{told} ({self.n_cells:,} cells differ)"
 
 
-def differences(saved: Any, again: Any, field: str) -> Iterator[Difference]:
+def differences(saved: Any, again: Any, field: str) -> Iterator[Mismatch]:
     """In a saved array that is masked, only the cells that are not masked count."""
     if isinstance(saved, dict) and isinstance(again, dict):
         if saved.keys() != again.keys():
-            yield Difference(field, (), sorted(saved), sorted(again))
+            yield Mismatch(field, (), sorted(saved), sorted(again))
         for key in saved:
             if key in again and key not in _NOT_COMPUTED:
                 own = f"{field}[{key}]" if isinstance(key, int) else f"{field}.{key}"
@@ -99,18 +99,18 @@ def differences(saved: Any, again: Any, field: str) -> Iterator[Difference]:
         for index, pair in enumerate(zip(saved, again, strict=False)):
             yield from differences(*pair, f"{field}[{index}]")
         if len(saved) != len(again):
-            yield Difference(field, (), f"a list of {len(saved)}", f"a list of {len(again)}")
+            yield Mismatch(field, (), f"a list of {len(saved)}", f"a list of {len(again)}")
     elif isinstance(saved, float) and isinstance(again, float):
         if saved.hex() != again.hex():
-            yield Difference(field, (), float(saved), float(again))
+            yield Mismatch(field, (), float(saved), float(again))
     elif np.ndarray in (type(saved), type(again)) or saved != again:
-        yield Difference(field, (), saved, again)
+        yield Mismatch(field, (), saved, again)
 
 
-def _of_arrays(saved: NDArray[Any], again: NDArray[Any], field: str) -> Iterator[Difference]:
+def _of_arrays(saved: NDArray[Any], again: NDArray[Any], field: str) -> Iterator[Mismatch]:
     if (saved.dtype, saved.shape) != (again.dtype, again.shape):
         old, new = (f"{each.dtype} {list(each.shape)}" for each in (saved, again))
-        yield Difference(field, (), old, new)
+        yield Mismatch(field, (), old, new)
         return
     cells, again, bits = np.ma.getdata(saved), np.ma.getdata(again), f"u{saved.itemsize}"
     # Any NaN is as good as another: CPUs differ in the sign of those that they make.
@@ -118,7 +118,7 @@ def _of_arrays(saved: NDArray[Any], again: NDArray[Any], field: str) -> Iterator
     differs = ~(same | np.ma.getmask(saved))
     if count := int(np.count_nonzero(differs)):
         index = tuple(map(int, np.unravel_index(differs.argmax(), differs.shape)))
-        yield Difference(field, index, cells[index].item(), again[index].item(), count)
+        yield Mismatch(field, index, cells[index].item(), again[index].item(), count)
 
 
 def count_numbers(values: Any) -> int:

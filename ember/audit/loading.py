@@ -10,8 +10,8 @@ from typing import Annotated, Any, Union, get_args
 import msgspec
 
 from ember import Completion, EmberError, Manifest, Model
+from ember.api.access import require_model
 from ember.api.batches import Items, loaded_items
-from ember.api.model import require_model
 from ember.audit.recorded_model import other_engine, other_files, under_this_reading
 from ember.backends.capacity import claim_memory
 from ember.errors import as_path, brief

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import cast
 
+from ember.api.access import parts_of
 from ember.api.media_records import place_rows, stored_rows
-from ember.api.model import Model, parts_of
+from ember.api.model import Model
 from ember.api.projector import MediumRows
 from ember.api.prompts import check_prompt
 from ember.audit.differences import Replay, differences, verdict

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, Site
-from ember.audit.differences import Difference, differences
+from ember.audit.differences import Mismatch, differences
 from ember.audit.lenses import recorded_lens
 from ember.audit.recorded_model import Opening, StrPath, open_recorded
 from ember.errors import is_many
@@ -134,7 +134,7 @@ def other_tokens(origin: Origin, model: Model) -> Iterator[str]:
         yield "another tokenizer: its ordinary tokens do not have tokenizer.vocabulary_sha256"
 
 
-def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Difference]:
+def other_code(origin: Origin, code: Code, again: Origin) -> Iterator[Mismatch]:
     """Yields where the code that was passed in, or what the job made of it, is not as recorded."""
     arguments = origin.arguments
     if code.experiment is not None:

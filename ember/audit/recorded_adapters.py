@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
+from ember.api.access import parts_of
 from ember.api.adapters import find_adapter, read_adapter
-from ember.api.model import Model, parts_of
+from ember.api.model import Model
 from ember.audit.recorded_files import find_here
 from ember.convert.sources import Source, hub_name
 from ember.errors import EmberError, is_many

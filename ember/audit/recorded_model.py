@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, cast
 
+from ember.api.access import parts_of
 from ember.api.adapters import read_adapter
 from ember.api.load import load
 from ember.api.loading import GpuLayers
-from ember.api.model import Model, parts_of
+from ember.api.model import Model
 from ember.audit.recorded_adapters import other_adapters, with_recorded_adapters
 from ember.audit.recorded_files import find_file, find_here
 from ember.backends.protocol import Precision

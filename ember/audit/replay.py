@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import Audio, EmberError, Image, Manifest, Model
-from ember.audit.differences import Difference, Replay, count_numbers, differences, verdict
+from ember.audit.differences import Mismatch, Replay, count_numbers, differences, verdict
 from ember.audit.loading import as_result, is_result, naming_file, read_record, result_in
 from ember.audit.manifests import replay_manifest
 from ember.audit.probes import replay_probe
@@ -170,7 +170,7 @@ def _with_saved_chunks(again: Json, saved: Json) -> Json:
     return again
 
 
-def _other_values(found: list[Difference], result: Savable) -> Iterator[str]:
+def _other_values(found: list[Mismatch], result: Savable) -> Iterator[str]:
     for each in found[:_MOST_SHOWN]:
         yield each.told("file", place_in(result, each.field.removeprefix("values."), each.cell))
     if len(found) > _MOST_SHOWN:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ember import _cpu
-from ember.api.model import Model, parts_of
+from ember.api.access import parts_of
+from ember.api.model import Model
 from ember.audit.comparison import compare
 from ember.backends.cpu import kernels as cpu
 from ember.backends.cpu.backend import NativeBackend, NativeSession

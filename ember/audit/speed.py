@@ -13,8 +13,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ember._copies import address
+from ember.api.access import parts_of
 from ember.api.context import Context
-from ember.api.model import Model, parts_of
+from ember.api.model import Model
 from ember.backends.cpu.backend import NativeBackend
 from ember.backends.lowering import lower
 from ember.backends.schedule import Extent, Request
@@ -62,7 +63,7 @@ def _on_the_cpu(model: Model) -> NativeBackend:
     return backend
 
 
-class Limits:
+class CpuLimits:
     """What a model's passes ask of the CPU, and what the CPU can give on the model's threads."""
 
     def __init__(self, model: Model) -> None:
@@ -138,7 +139,7 @@ def _ids(model: Model) -> list[int]:
 
 def measure_speeds(model: Model) -> Iterator[Speed]:
     """Times decode against read bandwidth, and then prefill against the multiply-add peak."""
-    limits, context, ids = Limits(model), model.context(), _ids(model)
+    limits, context, ids = CpuLimits(model), model.context(), _ids(model)
 
     def against(
         calls: list[list[int]], work: int, least_seconds: Callable[[], float]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import ember
+from ember.api.access import parts_of, reader_of
 from ember.api.generation import read_to_end
-from ember.api.model import parts_of, reader_of
 from ember.cli.arguments import note
 from ember.cli.flags import experiments
 from ember.cli.flags.generation import parse

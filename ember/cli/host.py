@@ -4,7 +4,7 @@ import os
 import platform
 
 import ember
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.api.recording import describe_runtime
 from ember.backends.capacity import cpu_name
 from ember.formats.json_files import Json

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import ember
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, entry_for, json_line
 from ember.formats.output import whole_file

@@ -12,7 +12,7 @@ from ember.display.labels import Axis, spaced
 from ember.display.markup import exact, exact_interval, macros
 from ember.display.network import EDGE_KINDS, Network
 from ember.display.tables import largest
-from ember.display.views import Bars, Cells, Curve, Curves, Histogram, Limits, Scatter, runs_of
+from ember.display.views import Bars, CellValues, Curve, Curves, Histogram, Limits, Scatter, runs_of
 
 _MOST_POINTS = 5000
 _PLOT_SIDE = 440  # A scatter plot's side, in pixels.
@@ -81,12 +81,12 @@ def as_bars(view: Histogram) -> Bars:
     )
 
 
-def _path(x: Cells, y: Cells) -> str:
+def _path(x: CellValues, y: CellValues) -> str:
     """An SVG path through the points. A single point is a line of no length, shown by its caps."""
     return "M" + "L".join(f"{a:g} {100 - b:.2f}" for a, b in zip(x, y, strict=True)) + "h0"
 
 
-def _paths(curve: Curve, x: Cells, limits: Limits) -> tuple[str, str, str]:
+def _paths(curve: Curve, x: CellValues, limits: Limits) -> tuple[str, str, str]:
     """The paths of a curve's line, dots and band. The plot cuts off a line that leaves it."""
     y = 100 * (curve.values - limits[0]) / (limits[1] - limits[0])
     runs = runs_of(np.isfinite(y))

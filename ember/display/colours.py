@@ -6,7 +6,7 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.display.views import Cells, Curve, Limits
+from ember.display.views import CellValues, Curve, Limits
 
 NEGATIVE, POSITIVE = "#b2182b", "#2166ac"
 #: An attribution graph's colours for a positive and a negative effect, and their names.
@@ -28,7 +28,7 @@ _LUMA = [0.3, 0.59, 0.11]
 _DARK = 130  # Below this brightness, of 255, text is white.
 
 
-def shades(values: Cells, limits: Limits, on_dark: bool = False) -> NDArray[np.uint8]:
+def shades(values: CellValues, limits: Limits, on_dark: bool = False) -> NDArray[np.uint8]:
     """Each value's red, green and blue, [values, 3]. A negative value is red, a positive blue.
 
     Zero is white even if the limits are not symmetric. A value beyond a limit has its colour.
@@ -43,15 +43,15 @@ def shades(values: Cells, limits: Limits, on_dark: bool = False) -> NDArray[np.u
     return rgb.round().astype(np.uint8)
 
 
-def are_dark(values: Cells, limits: Limits) -> list[bool]:
+def are_dark(values: CellValues, limits: Limits) -> list[bool]:
     return list(shades(values, limits) @ _LUMA < _DARK)
 
 
-def _codes(values: Cells, limits: Limits, on_dark: bool) -> list[str]:
+def _codes(values: CellValues, limits: Limits, on_dark: bool) -> list[str]:
     return [f"#{bytes(rgb).hex()}" for rgb in shades(values, limits, on_dark)]
 
 
-def styles(values: Cells, limits: Limits) -> list[str]:
+def styles(values: CellValues, limits: Limits) -> list[str]:
     """For each value, the CSS of a cell with that value's colour, and text that can be read.
 
     `--d` is its colour on a dark page.

@@ -8,14 +8,14 @@ from matplotlib.patches import Patch
 from ember.display import colours
 from ember.display.canvas import PLAIN, drawable
 from ember.display.ticks import label_axis, label_places, name_axis
-from ember.display.views import Cells, Curve, Curves, Limits, alone
+from ember.display.views import CellValues, Curve, Curves, Limits, alone
 
 _BAND_OPACITY = 0.2
 _GUIDE: Any = {"color": "0.35", "linewidth": 0.8, "linestyle": ":", "zorder": 1}
 _BREAK: Any = {"ha": "center", "va": "center", "size": 8, "in_layout": False, **PLAIN}
 
 
-def _draw_curve(axes: Any, x: Cells, curve: Curve, colour: str, limits: Limits) -> Any:
+def _draw_curve(axes: Any, x: CellValues, curve: Curve, colour: str, limits: Limits) -> Any:
     """Returns the curve's handle for the legend. A control lies below the other curves."""
     style = {"color": colour, "linewidth": 1.5, "zorder": 2 if curve.is_control else 3}
     style |= {"linestyle": "--" if curve.is_control else "-", "markevery": curve.dotted().tolist()}
@@ -32,7 +32,7 @@ def _draw_curve(axes: Any, x: Cells, curve: Curve, colour: str, limits: Limits) 
     return Patch(linewidth=0, **shade), line
 
 
-def _scale_by_size(axes: Any, view: Curves, x: Cells) -> None:
+def _scale_by_size(axes: Any, view: Curves, x: CellValues) -> None:
     least, gap = view.logarithmic()
     axes.set_xscale("symlog", linthresh=least, linscale=0.9 * gap)  # linscale 0.9 is one decade.
     places, scale = view.places(), axes.xaxis.get_transform()

@@ -12,7 +12,7 @@ from ember.display import colours
 from ember.display.canvas import PLAIN, drawable
 from ember.display.labels import visible
 from ember.display.ticks import inches_for, label_axis, points_along, wrapped
-from ember.display.views import Cells, Limits, Maps, note_on_intervals
+from ember.display.views import CellValues, Limits, Maps, note_on_intervals
 
 _MOST_WORD_COLUMNS = 24  # A lens with more positions has no room for a token in each cell.
 _LONGEST_WORD = 11
@@ -80,18 +80,18 @@ def notes_on(view: Maps) -> list[str]:
     return notes
 
 
-def _in_blocks(cells: Cells, block: tuple[int, int]) -> Cells:
+def _in_blocks(cells: CellValues, block: tuple[int, int]) -> CellValues:
     """The value furthest from zero in each block. A mean would hide one neuron among a dozen."""
     (n_rows, n_columns), (high, wide) = cells.shape, block
     padded = np.pad(cells, [(0, -n_rows % high), (0, -n_columns % wide)], constant_values=np.nan)
     blocks = padded.reshape(len(padded) // high, high, -1, wide)
-    lowest: Cells = np.fmin.reduce(blocks, axis=(1, 3))
-    highest: Cells = np.fmax.reduce(blocks, axis=(1, 3))
-    furthest: Cells = np.where(-lowest > highest, lowest, highest)
+    lowest: CellValues = np.fmin.reduce(blocks, axis=(1, 3))
+    highest: CellValues = np.fmax.reduce(blocks, axis=(1, 3))
+    furthest: CellValues = np.where(-lowest > highest, lowest, highest)
     return furthest
 
 
-def _draw_cells(axes: Any, view: Maps, cells: Cells, limits: Limits) -> Any:
+def _draw_cells(axes: Any, view: Maps, cells: CellValues, limits: Limits) -> Any:
     (high, wide), hidden = _block_of(view), view.hidden()
     shown = _in_blocks(np.where(hidden, np.nan, cells), (high, wide))
     # Matplotlib would take an infinity for a missing value.
@@ -132,7 +132,7 @@ def _dot_cells(axes: Any, view: Maps, name: str, limits: Limits) -> None:
     axes.scatter(columns, rows, s=size**2, color=inks.tolist(), linewidths=0)
 
 
-def _write_words(axes: Any, view: Maps, cells: Cells, limits: Limits) -> None:
+def _write_words(axes: Any, view: Maps, cells: CellValues, limits: Limits) -> None:
     style = {"size": _WORD_SIZE, "ha": "center", "va": "center", "in_layout": False, **PLAIN}
     for row, guesses in enumerate(view.guesses or ()):
         for column, is_dark in enumerate(colours.are_dark(cells[row], limits)):

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ember.display.labels import Axis
 from ember.display.tables import ROWS_AT_ONCE, Table, column_of, largest
-from ember.display.views import Bars, Bounds, Cells, Line, Maps, Texts, View
+from ember.display.views import Bars, Bounds, CellValues, Line, Maps, Texts, View
 from ember.intervals import SHOWN_LEVEL, Interval, Moments, Sample
 
 _MOST_BARS = 20
@@ -32,7 +32,7 @@ class Labelled:
         sample: If the cells are means over prompts, what their intervals come from.
     """
 
-    values: Cells
+    values: CellValues
     axes: Sequence[Axis]
     name: str = "value"
     legend: str = "value"
@@ -49,7 +49,7 @@ class Labelled:
     def __sub__(self, other: Labelled) -> Labelled:
         return replace(self, values=self.values - other.spread_over(self.axes))
 
-    def spread_over(self, axes: Sequence[Axis]) -> Cells:
+    def spread_over(self, axes: Sequence[Axis]) -> CellValues:
         """The values, with a length of 1 on each of `axes` that they lack."""
         own = {axis.name for axis in self.axes}
         return self.values.reshape([len(axis) if axis.name in own else 1 for axis in axes])

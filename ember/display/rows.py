@@ -10,7 +10,7 @@ from ember.display.views import About
 _NO_ITEMS = ("low", "high", "beyond_interval", LINK)
 
 
-class Rows(list[Any]):
+class TableRows(list[Any]):
     """A list of named tuples that prints as a table.
 
     An interval's `low` and `high` are attributes of a row but no items of it, so that a row
@@ -32,7 +32,7 @@ class Rows(list[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickle could not find the tuples' class, which has no name in any module.
-        return Rows, (self._table(),)
+        return TableRows, (self._table(),)
 
     def __repr__(self) -> str:
         return table_text(self._table())

@@ -161,9 +161,9 @@ class Shown(ABC):
             Their fields are the columns of `to_frame(mean=True)`. An interval's `low` and `high`
             are attributes of a tuple, and no items of it. So is a feature's `neuronpedia`.
         """
-        from ember.display.rows import Rows
+        from ember.display.rows import TableRows
 
-        return Rows(self._top(whole_number("k", k, 1)))
+        return TableRows(self._top(whole_number("k", k, 1)))
 
     def _repr_html_(self) -> str:
         from ember.display.pages import notebook_output

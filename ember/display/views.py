@@ -18,10 +18,10 @@ from ember.display.node_graph import NodeGraph
 from ember.display.tables import Table
 from ember.intervals import Interval
 
-Cells = NDArray[np.floating[Any]]
+CellValues = NDArray[np.floating[Any]]
 Limits = tuple[float, float]
 #: The 95% interval of each of some values. Its ends may be infinite, or NaN where it has none.
-Bounds = Interval[Cells]
+Bounds = Interval[CellValues]
 #: The likeliest tokens in one cell of the lens, each with its probability.
 Guesses = Sequence[tuple[str, float]]
 
@@ -45,7 +45,7 @@ class Maps:
 
     title: str
     legend: str
-    panels: dict[str, Cells]
+    panels: dict[str, CellValues]
     rows: Axis
     columns: Axis
     shares: bool = False
@@ -91,7 +91,7 @@ class Bars:
     title: str
     legend: str
     axis: Axis
-    values: Cells
+    values: CellValues
     note: str = ""
     bounds: Bounds | None = None
 
@@ -106,7 +106,7 @@ class Curve(NamedTuple):
     """`band` says what the `bounds` are, such as "95% interval". A control is drawn in grey."""
 
     name: str
-    values: Cells
+    values: CellValues
     bounds: Bounds | None = None
     band: str = ""
     is_control: bool = False
@@ -165,7 +165,7 @@ class Curves:
             return np.full(len(steps), 0.5)
         return np.interp(steps, steps[[0, -1]], [_MARGIN, 1 - _MARGIN])
 
-    def numbers(self) -> list[Cells]:
+    def numbers(self) -> list[CellValues]:
         """All that is drawn against the upright axis."""
         ends = (end for curve in self.curves for end in curve.bounds or ())
         return [*(curve.values for curve in self.curves), *ends, np.array([*self.guides.values()])]
@@ -199,7 +199,7 @@ class Line(NamedTuple):
 
     name: str
     tokens: Axis
-    values: Cells
+    values: CellValues
 
     def only(self, indices: Sequence[int]) -> Line:
         return Line(self.name, self.tokens.only(indices), self.values[list(indices)])
@@ -222,10 +222,10 @@ class Histogram:
     title: str
     legend: str
     axis_name: str
-    shares: Cells
+    shares: CellValues
     note: str = ""
 
-    def bins(self) -> tuple[NDArray[np.int64], Cells]:
+    def bins(self) -> tuple[NDArray[np.int64], CellValues]:
         """The count in each bin, and the bins' edges."""
         return np.histogram(self.shares, np.geomspace(self.shares.min(initial=0.1), 1, 41))
 
@@ -240,8 +240,8 @@ class Scatter:
     title: str
     x_name: str
     y_name: str
-    x: Cells
-    y: Cells
+    x: CellValues
+    y: CellValues
     label: Callable[[int], str]
     marked: Sequence[int] = ()
     note: str = ""
@@ -313,7 +313,7 @@ def note_on_intervals(view: View) -> str:
     return ""
 
 
-def _range_of(arrays: Sequence[Cells]) -> Limits:
+def _range_of(arrays: Sequence[CellValues]) -> Limits:
     """The lowest and the highest of the finite values and zero."""
     finite = [each[np.isfinite(each)] for each in arrays]
     low = min((float(each.min(initial=0)) for each in finite), default=0.0)

@@ -19,7 +19,7 @@ from ember.readings import is_first_reading
 from ember.text.regions import Text
 from ember.text.roles import Region, Role
 
-Axes = Literal["chosen", "all"]
+AxesReading = Literal["chosen", "all"]
 
 
 class ArrayEdit(UniformEdit):
@@ -30,7 +30,7 @@ class ArrayEdit(UniformEdit):
         site: str,
         array: ArrayLike | PerPrompt[ArrayLike],
         *,
-        axes: Axes | None = None,
+        axes: AxesReading | None = None,
         **where: Unpack[Where],
     ) -> None:
         super().__init__(site, **where)
@@ -265,7 +265,7 @@ class Replace(ArrayEdit):
         site: str,
         array: ArrayLike | PerPrompt[ArrayLike],
         *,
-        axes: Axes | None = None,
+        axes: AxesReading | None = None,
         at_first: ArrayLike | None = None,
         **where: Unpack[Where],
     ) -> None:

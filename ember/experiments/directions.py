@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ember.errors import EmberError, finite_number
-from ember.experiments.array_edits import ArrayEdit, Axes
+from ember.experiments.array_edits import ArrayEdit, AxesReading
 from ember.experiments.arrays import Use, as_basis, dot
 from ember.experiments.edits import BY_KEY
 from ember.experiments.per_prompt import PerPrompt
@@ -102,7 +102,7 @@ class Add(_Directed):
         site: str,
         array: ArrayLike | PerPrompt[ArrayLike],
         *,
-        axes: Axes | None = None,
+        axes: AxesReading | None = None,
         relative: float | PerPrompt[float] | None = None,
         **where: Unpack[Where],
     ) -> None:
@@ -166,7 +166,7 @@ class ProjectOut(_Directed):
         site: str,
         array: ArrayLike | PerPrompt[ArrayLike],
         *,
-        axes: Axes | None = None,
+        axes: AxesReading | None = None,
         subspace: bool | None = None,
         fraction: float | PerPrompt[float] = 1.0,
         **where: Unpack[Where],
@@ -263,7 +263,7 @@ class Cap(_Directed):
         array: ArrayLike | PerPrompt[ArrayLike],
         ceiling: float | PerPrompt[float],
         *,
-        axes: Axes | None = None,
+        axes: AxesReading | None = None,
         **where: Unpack[Where],
     ) -> None:
         self.ceiling = finite_number("a ceiling", ceiling)

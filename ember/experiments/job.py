@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError, brief
 from ember.experiments.edit_list import Edits
-from ember.experiments.lineup import AnyExperiment, Lineup, Texts, experiments_in
+from ember.experiments.lineup import AnyExperiment, Lineup, TokenLists, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.experiments.protocol import Event, Experiment, Outcome
 from ember.experiments.where import Old
@@ -94,7 +94,7 @@ class Job:
                 "would be incomplete: run the whole job in this process, or leave the observer out"
             )
 
-    def was_read_alike(self, prompts: Texts, answers: Texts | None = None) -> bool:
+    def was_read_alike(self, prompts: TokenLists, answers: TokenLists | None = None) -> bool:
         """Whether values that ember 0.5.0 stored for this experiment are sure to be today's.
 
         Args:
@@ -115,7 +115,7 @@ class Job:
     def begin(
         self,
         prompts: Iterable[Sequence[int]],
-        answers: Texts | None = None,
+        answers: TokenLists | None = None,
         max_tokens: int | None = None,
         samples: int = 1,
     ) -> None:

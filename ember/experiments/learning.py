@@ -12,7 +12,7 @@ from ember.experiments.arrays import Use
 from ember.experiments.edit_list import Edits, is_built_in, rebuild_edit
 from ember.experiments.edits import WITH_HEADS, EachPrompt, Edit
 from ember.experiments.job import Job
-from ember.experiments.lineup import Texts, experiments_in
+from ember.experiments.lineup import TokenLists, experiments_in
 from ember.experiments.parts import Part, Place
 from ember.formats.json_files import Json
 from ember.plan.sites import STREAM_STAGES
@@ -99,14 +99,16 @@ def _with(attributes: Json, edit: Edit) -> Edit:
     return edit._with(**attributes)
 
 
-def join(background: Job, edits: Job, texts: Texts) -> None:
+def join(background: Job, edits: Job, texts: TokenLists) -> None:
     """Let two jobs that have begun with the same texts draw their noise as one experiment would."""
     repeats = background._lineup.repeats(texts, edits._lineup)
     for job in (background, edits):
         job._lineup.set_repeats(repeats)
 
 
-def twins(background: Job, edits: Job, texts: Texts, n_first: int) -> Iterator[tuple[int, int]]:
+def twins(
+    background: Job, edits: Job, texts: TokenLists, n_first: int
+) -> Iterator[tuple[int, int]]:
     """Pairs of one of the first texts and a later one that have the same tokens and edits."""
     identity, seen = background._lineup.identity, defaultdict[tuple[int, ...], list[int]](list)
     for number, text in enumerate(texts):

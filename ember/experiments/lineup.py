@@ -38,7 +38,7 @@ The items of a list act in order, as one experiment.
 """
 
 ExpandSites = Callable[[Iterable[str]], list[Site]]
-Texts = Sequence[Sequence[int]]
+TokenLists = Sequence[Sequence[int]]
 
 
 def _flattened(given: object) -> Iterator[Experiment | Edit | Part]:
@@ -161,8 +161,8 @@ class Lineup:
 
     def begin(
         self,
-        prompts: Texts,
-        answers: Texts | None = None,
+        prompts: TokenLists,
+        answers: TokenLists | None = None,
         max_tokens: int | None = None,
         samples: int = 1,
     ) -> None:
@@ -199,14 +199,14 @@ class Lineup:
         for member in self._members:
             member.places = member.places if member.in_job else places
 
-    def begin_sequences(self, prompts: Texts) -> None:
+    def begin_sequences(self, prompts: TokenLists) -> None:
         """Show the prompts and check no position, since a context's sequences may go on."""
         for member in self._members:
             if not member.in_job:
                 member.actor.fit_to(None)
                 member.actor.begin([tuple(prompt) for prompt in prompts])
 
-    def repeats(self, texts: Texts, *others: Lineup) -> list[int]:
+    def repeats(self, texts: TokenLists, *others: Lineup) -> list[int]:
         """For each text, how many earlier ones have its tokens and its edits. Without noise, 0.
 
         Copies of a prompt that differ in a `PerPrompt` edit, such as a strength, keep one draw, so
@@ -223,7 +223,7 @@ class Lineup:
         rows = (token.source for token in text if isinstance(token, RowToken))
         return tuple(text), *rows, *edits
 
-    def was_read_alike(self, prompts: Texts, answers: Texts | None) -> bool:
+    def was_read_alike(self, prompts: TokenLists, answers: TokenLists | None) -> bool:
         """Whether the first reading is sure to give these prompts the values that today's does."""
         has_answers = any(map(len, answers or ()))
         alike = all(actor.was_read_alike(has_answers) for actor in self._actors)
@@ -420,7 +420,7 @@ class Lineup:
             actor.firings[:] = [count + next(more) for count in actor.firings]
 
 
-def _joined(prompts: Texts, answers: Texts | None) -> Texts:
+def _joined(prompts: TokenLists, answers: TokenLists | None) -> TokenLists:
     if answers is None:
         return prompts
     return [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]

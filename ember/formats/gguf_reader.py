@@ -20,7 +20,7 @@ import numpy as np
 from ember._strings import walk
 from ember.errors import EmberError
 from ember.formats.mapped_file import MappedFile
-from ember.formats.metadata import Metadata, Stored
+from ember.formats.metadata import KeyValue, Metadata
 from ember.formats.tensors import TENSOR_TYPES, Tensor, TensorType
 
 _STRING, _ARRAY = 8, 9
@@ -74,7 +74,7 @@ class _Cursor:
         start = self.skip(self.count("bytes in a name", _MAX_NAME_BYTES))
         return self.data[start : self.at].decode(errors="replace")
 
-    def value(self, key: str) -> Stored:
+    def value(self, key: str) -> KeyValue:
         kind = self.scalar("I")
         if kind == _STRING:
             text = self._strings(1)
@@ -257,7 +257,7 @@ def read_header(file: MappedFile, most_tensors: int = _MAX_TENSORS) -> GGUFFile:
     if version not in (2, 3):
         raise EmberError(f"{path} has GGUF version {version}; ember reads little-endian 2 and 3")
     n_tensors = cursor.count("tensors", most_tensors)
-    values: dict[str, Stored] = {}
+    values: dict[str, KeyValue] = {}
     for _ in range(cursor.count("keys", _MAX_KEYS)):
         key = cursor.name()
         if key in values:

@@ -25,7 +25,7 @@ from ember.formats.hub_names import (
 from ember.formats.json_files import read_json, write_json
 from ember.formats.remote_header import remote_header
 
-Check = Callable[[GGUFFile], None]
+HeaderCheck = Callable[[GGUFFile], None]
 
 _IN_SNAPSHOT = re.compile(r".*/(models|spaces)--(.+?)--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
@@ -254,7 +254,7 @@ def _alternatives(name: HubName, projector: bool) -> str:
     return f". Downloaded earlier: {_listed(held)}" if held else ""
 
 
-def _check_headers(name: HubName, check_first: Check) -> None:
+def _check_headers(name: HubName, check_first: HeaderCheck) -> None:
     """Check each part that is yet to be downloaded, since the first may hold no tensors at all."""
     if first := cached(name):
         name = origin_of(first) or name
@@ -267,7 +267,7 @@ def _check_headers(name: HubName, check_first: Check) -> None:
                 raise EmberError(f"{error}, so it was not downloaded") from error
 
 
-def download_gguf(name: HubName, check: Check, projector: bool = False) -> Path:
+def download_gguf(name: HubName, check: HeaderCheck, projector: bool = False) -> Path:
     """Download all parts of a GGUF file from one commit, and return the first part's path.
 
     `check` gets its header before the download, and raises if the file would be of no use.

@@ -12,13 +12,15 @@ from ember.errors import EmberError
 T = TypeVar("T")
 
 # Text and arrays are left undecoded until someone asks: a vocabulary has a million strings.
-Stored = int | float | bool | str | Callable[[], object]
+KeyValue = int | float | bool | str | Callable[[], object]
+#: What `Metadata.edited` takes.
+Changes = dict[str, KeyValue | None]
 
 
 class Metadata(Mapping[str, object]):
     """A getter without a default requires its key."""
 
-    def __init__(self, values: Mapping[str, Stored], source: str, prefix: str = "") -> None:
+    def __init__(self, values: Mapping[str, KeyValue], source: str, prefix: str = "") -> None:
         self._values = values
         self._source = source
         self._prefix = prefix
@@ -28,7 +30,7 @@ class Metadata(Mapping[str, object]):
         """The keys that start with `prefix.`, by the rest of their names."""
         return Metadata(self._values, self._source, f"{self._prefix}{prefix}.")
 
-    def edited(self, changes: Mapping[str, Stored | None]) -> Metadata:
+    def edited(self, changes: Mapping[str, KeyValue | None]) -> Metadata:
         """A copy with other values. None removes a key."""
         values = {**self._values, **{self._prefix + key: new for key, new in changes.items()}}
         kept = {key: value for key, value in values.items() if value is not None}

@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
-from ember.formats.metadata import Metadata, Stored
+from ember.formats.metadata import Changes, Metadata
 from ember.readings import is_first_reading
-
-Changes = dict[str, Stored | None]
 
 # Ollama keeps the encoders, and the layers that draft tokens, in the language model's file.
 _NOT_RUN = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")

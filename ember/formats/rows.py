@@ -19,7 +19,7 @@ FORMATS = ("jsonl", "csv", "lines")
 
 #: Where a row's text comes from. JSON and Python give each "value" exactly. So does a DataFrame's
 #: "cell", though it may once have been a list. A "line" or a "typed" CSV cell may have slips.
-Source = Literal["value", "cell", "line", "typed"]
+GivenAs = Literal["value", "cell", "line", "typed"]
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _JSON_START = re.compile(r'[\[{]\s*("|\{|$)')
@@ -43,11 +43,11 @@ class Row(NamedTuple):
     fields: Mapping[str, object]
     #: The names of the fields, as they were written.
     names: tuple[str, ...] = ()
-    source: Source = "value"
+    source: GivenAs = "value"
 
     @classmethod
     def of(
-        cls, line: int, where: str, fields: Mapping[str, object], source: Source = "value"
+        cls, line: int, where: str, fields: Mapping[str, object], source: GivenAs = "value"
     ) -> "Row":
         """A name that is given exactly wins over one that only matches."""
         by_key = {field_key(name): value for name, value in fields.items()}
@@ -146,7 +146,7 @@ def _rows(
     form = form or _BY_SUFFIX.get(path.suffix.lower()) or _plain_form(top, path, needed)
     filled = ((number, line.rstrip()) for number, line in enumerate(lines, 1) if line.strip())
     rows: Iterable[tuple[int, object]]
-    source: Source = "value"
+    source: GivenAs = "value"
     unit = "line"
     if form == "csv":
         rows, source = read_table(lines, path, needed), "typed"

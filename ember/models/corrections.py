@@ -2,7 +2,7 @@
 
 import math
 
-from ember.formats.metadata import Metadata, Stored
+from ember.formats.metadata import Changes, Metadata
 from ember.models.rope import yarn_growth
 from ember.readings import is_first_reading
 
@@ -16,8 +16,6 @@ _MISTRAL_7B_V01 = {
     "rope.scaling.factor": None,
     "rope.scale_linear": None,
 }
-
-Changes = dict[str, Stored | None]
 
 
 def corrected(keys: Metadata, architecture: str) -> tuple[Metadata, tuple[str, ...]]:

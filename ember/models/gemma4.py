@@ -12,7 +12,7 @@ from ember.plan.values import Value
 
 
 @dataclass
-class Kind:
+class LayerKind:
     """What all sliding layers, or all full ones, have in common.
 
     `cache` belongs to the latest such layer that stores keys and values. Later ones may share it.
@@ -24,7 +24,7 @@ class Kind:
     cache: Value | None = None
 
 
-def attention(b: Builder, c: Config, layer: int, x: Value, kind: Kind) -> Value:
+def attention(b: Builder, c: Config, layer: int, x: Value, kind: LayerKind) -> Value:
     head_dim, eps = kind.head_dim, c.rms_eps
 
     def turned(name: str, heads: Value) -> Value:
@@ -82,9 +82,11 @@ def define(model: Builder, c: Config) -> Value:
     x = model.or_given_rows(x)  # Given rows, such as an image's, are not scaled.
     width = c.keys.integer("embedding_length_per_layer_input", 0, minimum=0)
     inputs = per_layer_inputs(model, c, x, width) if width else []
-    full = Kind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)
+    full = LayerKind(c.head_dim(), c.rope_angles(model, c.head_dim()), window=0)
     window = c.keys.integer("attention.sliding_window")
-    sliding = Kind(c.head_dim("_swa"), c.sliding_rope_angles(model, c.head_dim("_swa")), window)
+    sliding = LayerKind(
+        c.head_dim("_swa"), c.sliding_rope_angles(model, c.head_dim("_swa")), window
+    )
     has_experts = c.keys.integer("expert_count", 0, minimum=0) > 0
     for layer in range(c.n_layers):
         b = model.in_layer(layer)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from ember.errors import EmberError
 from ember.formats.gguf_reader import GGUFFile
 from ember.formats.mapped_file import MappedFile
 from ember.plan.ops.op import Op
@@ -120,6 +121,14 @@ class Plan:
     def has_streams(self) -> bool:
         """Whether the residual stream's sites have an axis of streams."""
         return any(op.out.n_streams for op in self.ops)
+
+    def require_one_stream(self, job: str, instead: str) -> None:
+        """Refuse a job that has no meaning where several streams are mixed."""
+        if self.has_streams:
+            raise EmberError(
+                f"{job} needs a residual stream that is a plain sum, but this model has several "
+                f"streams, which it mixes anew for each token: {instead}"
+            )
 
     @cached_property
     def shelves_streams(self) -> bool:

@@ -54,7 +54,7 @@ class Stored:
 
 
 Count = Annotated[int, AtLeast(1)]
-Seed = Annotated[int, AtLeast(0, is_bounded=False)]
+RandomSeed = Annotated[int, AtLeast(0, is_bounded=False)]
 
 
 def bare(hint: Any) -> Any:

@@ -16,7 +16,7 @@ from ember.text.roles import known_turns, with_turns
 #: The `kind` of a user's hook, class or metric, of which only the name and parameters are kept.
 CODE = "code"
 
-Prompts = Mapping[str, Sequence[Sequence[int]]]
+PromptsByName = Mapping[str, Sequence[Sequence[int]]]
 
 
 class Steps:
@@ -99,7 +99,7 @@ class Origin:
         self,
         job: str,
         model: ModelRecord,
-        prompts: Prompts,
+        prompts: PromptsByName,
         arguments: Arguments,
         spellings: Spellings | None = None,
         is_savable: bool = True,
@@ -148,7 +148,7 @@ class Origin:
         origin.place = place
         return origin
 
-    def changed(self, prompts: Prompts, settings: Json, metrics: dict[str, Json]) -> Origin:
+    def changed(self, prompts: PromptsByName, settings: Json, metrics: dict[str, Json]) -> Origin:
         """The origin of a result derived from this one, with these arguments added or replaced."""
         old = self.arguments
         new = replace(old, settings=old.settings | settings, metrics=old.metrics | metrics)

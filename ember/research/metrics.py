@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Prompt, Run
-from ember.api.model import reader_of, team_of
+from ember.api.access import reader_of, team_of
 from ember.api.prompts import Answer, Positions, Prompts, is_id
 from ember.api.reader import Reader
 from ember.errors import brief, check_ids, naming

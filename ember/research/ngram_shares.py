@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import Model
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.plan.values import Doubles
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model, Run, Site
-from ember.api.model import shelves_streams
+from ember.api.access import shelves_streams
 from ember.api.prompts import Positions, is_id
 from ember.errors import brief, indices_in, naming, whole_number
 from ember.experiments import PerPrompt

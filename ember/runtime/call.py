@@ -20,7 +20,7 @@ from ember.plan.sites import Site, resolve_sites
 from ember.plan.values import Floats
 from ember.runtime.driver import Listener, forward
 from ember.runtime.encoder import EmbeddingRows
-from ember.runtime.listeners import Captures, Experiments, Hashing, Tracing
+from ember.runtime.listeners import Capturer, Experiments, Hashing, Tracing
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
 
@@ -61,7 +61,7 @@ class Call:
     ) -> None:
         """With `whole_prompts`, no prompt is cut between passes or shares rows with another."""
         self.plan, self.lineup, self._whole = plan, lineup, whole_prompts
-        self.captures = Captures(plan, expand_sites(plan, capture))
+        self.captures = Capturer(plan, expand_sites(plan, capture))
         self._experiments, self._traced = Experiments(lineup), trace is not None
         self.listeners: list[Listener] = [self._experiments] if lineup else []
         if self.captures.sites:

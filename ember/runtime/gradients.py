@@ -23,14 +23,14 @@ from ember.plan.transforms.resume import resume_at
 from ember.plan.values import Floats
 from ember.runtime.call import Call, expand_sites
 from ember.runtime.driver import Listener
-from ember.runtime.listeners import Captures
+from ember.runtime.listeners import Capturer
 from ember.runtime.passes import PassRows
 from ember.runtime.spans import Span, extremes_of
 
 _SEED_COPIES = 2  # Arrays as large as the logits: the driver's copy, and the metric's slope.
 
 #: A prompt's gradients, and its captures.
-Found = tuple[dict[Site, Floats], dict[Site, Floats]]
+GradientsAndValues = tuple[dict[Site, Floats], dict[Site, Floats]]
 
 
 class Seeder(Protocol):
@@ -129,7 +129,7 @@ def run_gradients(
     lineup: Lineup,
     capture: Iterable[str],
     step: Step | None = None,
-) -> list[Found]:
+) -> list[GradientsAndValues]:
     """Each span's gradients at `sites`, and its captures.
 
     If the spans are `given` the keys and values of their earlier rows, only their chosen rows are
@@ -154,11 +154,11 @@ def run_gradients(
         reached = [site for site in sites if gradient_at(site) in plan.at]
         listener = _Backward(plan, lineup, seed, columns)
 
-        def prepared(plan: Plan) -> tuple[Call, Captures, int]:
+        def prepared(plan: Plan) -> tuple[Call, Capturer, int]:
             """The call, its captures of gradients, and its working memory for each row."""
             plan = plan.derive(only_later_rows) if step.skips_rows else plan
             call = Call(plan, lineup, captured, whole_prompts=True)
-            gradients = Captures(plan, list(map(gradient_at, reached)))
+            gradients = Capturer(plan, list(map(gradient_at, reached)))
             call.listeners += [listener, gradients]
             n_bytes = session.row_bytes(plan, call.request(spans, False), longest, chosen)
             n_bytes += sum(4 * plan.at[x].out.width for x in listener.needing_old)

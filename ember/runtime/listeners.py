@@ -59,7 +59,7 @@ class Experiments(Listener):
         read_step(branch.start, branch.spans[0].number)
 
 
-class Captures(Listener):
+class Capturer(Listener):
     """Copies sites' values, as any experiment left them."""
 
     def __init__(self, plan: Plan, sites: list[Site]) -> None:

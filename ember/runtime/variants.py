@@ -85,7 +85,7 @@ class _LaterSites(Listener):
         return groups
 
 
-class Variants:
+class VariantRunner:
     """Runs prompts under the `background` experiment, and then under that and each variant.
 
     `prompts` are spans from position 0, of the sequences 0, 1 and so on. With `logit_ids`, only

@@ -15,14 +15,14 @@ from ember.text.tokenizer import Tokenizer
 from ember.text.words import cuts_a_word, in_a_word
 
 
-class Part(NamedTuple):
+class PromptPart(NamedTuple):
     """The `name` is "text", "ids", "rows", "image", "audio", "answer", or a message's role."""
 
     name: str
     positions: range
 
 
-class Place(NamedTuple):
+class Occurrence(NamedTuple):
     """One occurrence of a text: its bytes in `Encoded.text`, and the tokens that spell it."""
 
     span: tuple[int, int]
@@ -53,7 +53,7 @@ class Encoded:
     #: Gives the tokenizer, which a prompt of ids may never need.
     get_tokenizer: Callable[[], Tokenizer] = field(repr=False)
     #: A part for each chunk. A BOS before a list of chunks belongs to none.
-    chunks: Sequence[Part] = ()
+    chunks: Sequence[PromptPart] = ()
     #: The text that was tokenized, if the prompt was a text.
     typed: str | None = None
     chat: Chat | None = None
@@ -103,17 +103,17 @@ class Encoded:
         return self._bytes[2]
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[PromptPart]:
         """The chunks, or the texts of a chat's messages, and then any answer."""
         parts = list(self.chunks)
         if self.chat is not None:
             parts = [
-                Part(role_of(self.chat.messages[number]), range(own[0], own[-1] + 1))
+                PromptPart(role_of(self.chat.messages[number]), range(own[0], own[-1] + 1))
                 for number, start, end in self.passages
                 if (own := self.tokens_at(start, end))
             ]
         if self.prompt_length < len(self.ids):
-            parts.append(Part("answer", range(self.prompt_length, len(self.ids))))
+            parts.append(PromptPart("answer", range(self.prompt_length, len(self.ids))))
         return parts
 
     def space_before_reply(self) -> str | None:
@@ -163,7 +163,7 @@ class Encoded:
 
     def places(
         self, text: str, word_parts: bool = False, from_message: int | None = None
-    ) -> list[Place]:
+    ) -> list[Occurrence]:
         """Where `text` stands as whole words. There is at least one place.
 
         With `word_parts`, a text that is nowhere whole may be a part of a word or of a token. A
@@ -214,14 +214,14 @@ class Encoded:
     def tokens_at(self, start: int, end: int) -> list[int]:
         return [i for i, (first, last) in enumerate(self.offsets) if first < end and start < last]
 
-    def _place(self, text: str, span: tuple[int, int], word_parts: bool) -> Place:
+    def _place(self, text: str, span: tuple[int, int], word_parts: bool) -> Occurrence:
         if not (own := self.tokens_at(*span)):
             raise EmberError(f"no token covers {text!r}")
         whole, first, last = self.spelled, self.offsets[own[0]][0], self.offsets[own[-1]][1]
         beside = (whole[first : span[0]] + whole[span[1] : last]).decode(errors="ignore")
         if in_a_word(beside) and not word_parts:
             raise _only_a_part(text, f"the tokens {whole[first:last].decode(errors='replace')!r}")
-        return Place(span, own)
+        return Occurrence(span, own)
 
     @cached_property
     def passages(self) -> list[tuple[int, int, int]]:

@@ -31,12 +31,12 @@ class GenerationSettings(NamedTuple):
 
 
 #: A token's log-probability, and the likeliest ids with theirs.
-Scores = tuple[float, list[tuple[int, float]]]
+TokenScore = tuple[float, list[tuple[int, float]]]
 
 
 class Choice(NamedTuple):
     token: int
-    scores: Scores | None
+    scores: TokenScore | None
 
 
 class GenerationState:
@@ -61,7 +61,7 @@ class GenerationState:
         n_top = settings.logprobs
         self.n_top = None if n_top is None else whole_number("logprobs", n_top, 0)
         #: With `n_top`: each token's log-probability, and those of the likeliest.
-        self.scores: list[Scores] = []
+        self.scores: list[TokenScore] = []
         #: The time of each pass that this prompt was in. The first is the prefill.
         self.seconds: list[float] = []
         self.n_prefilled = 0
@@ -147,7 +147,7 @@ def choose(
 ) -> list[Choice | None]:
     """The next token of each of a batch's states, or None where its logits are not finite."""
     tokens = draw_tokens(list(map(GenerationState._next_draw, states, rows)), team)
-    scores: list[Scores | None] = [None] * len(tokens)
+    scores: list[TokenScore | None] = [None] * len(tokens)
     if (n_top := states[0].n_top) is not None:
         softmax = Softmax(rows, team, (token or 0 for token in tokens))
         ids, logs = (each.tolist() for each in softmax.best(n_top))

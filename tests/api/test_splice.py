@@ -12,7 +12,7 @@ from sae_cases import random_tensors, write_sae
 
 import ember
 from ember import EmberError
-from ember.api.model import sae_choices
+from ember.api.access import sae_choices
 from ember.experiments import Add, Patch, Scale, Zero
 from ember.research import SAE, replay
 

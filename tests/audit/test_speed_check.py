@@ -52,8 +52,10 @@ def test_the_shares_follow_from_the_files_matrices(tiny_file, monkeypatch, kind,
     for every token."""
     model = ember.load(tiny_file("llama", kind))
     monkeypatch.setattr(speed.time, "perf_counter", itertools.count().__next__)
-    monkeypatch.setattr(speed.Limits, "bytes_a_second", lambda _: 1e9)
-    monkeypatch.setattr(speed.Limits, "products_a_second", lambda _, whole: 2e10 if whole else 1e10)
+    monkeypatch.setattr(speed.CpuLimits, "bytes_a_second", lambda _: 1e9)
+    monkeypatch.setattr(
+        speed.CpuLimits, "products_a_second", lambda _, whole: 2e10 if whole else 1e10
+    )
     tensors = {n: t for n, t in model._parts.file.tensors.items() if len(t.shape) == 2}
     if "output.weight" in tensors:
         del tensors["token_embd.weight"]

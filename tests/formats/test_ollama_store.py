@@ -12,7 +12,7 @@ from local_ollama import LIBRARY, pull
 
 import ember
 from ember import EmberError, research
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.formats import ollama_store
 
 ADAPTER = tiny.FROZEN / "adapter-llama.gguf"

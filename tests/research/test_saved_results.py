@@ -20,7 +20,7 @@ from sae_cases import exact_tensors, write_sae
 
 import ember
 from ember import EmberError, research
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.experiments import ActivationStats, Add, PerPrompt, Scale, Zero
 from ember.records.exact_json import plain, read_array
 from ember.research import load_result, replay

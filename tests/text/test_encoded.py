@@ -8,7 +8,7 @@ from helpers import GPT2, assert_same_bits, rewrite
 
 import ember
 from ember import research
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.text.chat import TEMPLATE_KEY
 from ember.text.windows import Windows
 

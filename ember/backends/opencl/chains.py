@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ember.backends.cpu.memory import pieces
-from ember.backends.opencl.device import Device, Kernel
+from ember.backends.opencl.device import Device, DeviceKernel
 from ember.backends.opencl.launches import Late, Launch, Number, float_bits
 from ember.backends.opencl.shape import PassShape
 from ember.backends.opencl.weights import DeviceWeights
@@ -81,7 +81,7 @@ def _sharing(wave: Wave) -> Iterator[Wave]:
     yield together
 
 
-def chain_kernel(device: Device, fast: bool, wide: bool) -> Kernel:
+def chain_kernel(device: Device, fast: bool, wide: bool) -> DeviceKernel:
     # A CPU runs a group's items one after another, so more of them only cost.
     items = 32 if device.is_cpu else min(_WIDE_ITEMS if wide else _ITEMS, device.max_items)
     macros = {name.upper(): number for number, name in enumerate(_OPS)}

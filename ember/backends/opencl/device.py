@@ -43,7 +43,7 @@ class Memory:
         self._sizes.pop(self.handle, None)
 
 
-class Kernel(NamedTuple):
+class DeviceKernel(NamedTuple):
     handle: int
     items: int  # in a work group
 
@@ -157,7 +157,7 @@ class Device:
                 self._queue, target.buffer, source.buffer, byte_count=source.size
             ).wait()
 
-    def kernel(self, name: str, items: int, sources: list[str], **macros: int) -> Kernel:
+    def kernel(self, name: str, items: int, sources: list[str], **macros: int) -> DeviceKernel:
         """A kernel, compiled on first use. `sources` name files of kernels/ or headers of simd/."""
         common = {"PAGE": PAGE, "TILE": TILE, "PTX": self.ptx, "ON_CPU": self.is_cpu, "FAST": 0}
         source = _definitions(common | macros) + _text(tuple(sources))
@@ -178,7 +178,7 @@ class Device:
                         f"pyopencl cannot use its cache ({error}): set XDG_CACHE_HOME to a folder "
                         "that you can write to, or PYOPENCL_NO_CACHE to 1"
                     ) from error
-        return Kernel(self._kernels[source, name].int_ptr, items)
+        return DeviceKernel(self._kernels[source, name].int_ptr, items)
 
     def _compiled(self, source: str) -> cl.Program:
         program = cl.Program(self._context, source)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ember.backends.opencl.device import Kernel
+from ember.backends.opencl.device import DeviceKernel
 
 
 class Late(NamedTuple):
@@ -20,7 +20,7 @@ Number = int | Late
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: DeviceKernel
     groups: tuple[Number, Number, Number]
     buffers: Sequence[Number]  # handles
     numbers: Sequence[Number]  # the fields of the kernel's struct, in order

@@ -21,7 +21,7 @@ _CHUNK_RUNS, _CHUNK_BYTES = 8, 256 << 20
 _ALIGNMENT = 256
 
 
-class Run(NamedTuple):
+class RowRun(NamedTuple):
     """Consecutive rows of one sequence, which kernels/attention.cl takes together."""
 
     first_row: int
@@ -65,7 +65,7 @@ class PassShape:
             if row % RUN_ROWS == 0 or row == n_chosen or rows[row - 1] != (sequence, at - 1)
         ]
         runs = [
-            Run(row, end - row, positions[row], 2 * self.n_rows + starts[sequences[row]])
+            RowRun(row, end - row, positions[row], 2 * self.n_rows + starts[sequences[row]])
             for row, end in zip(self._firsts, [*self._firsts[1:], self.n_rows], strict=True)
         ]
         self.longest_run = max(run.n_rows for run in runs)

@@ -2,22 +2,22 @@
 
 from typing import NamedTuple
 
-from ember.backends.opencl.device import PAGE, TILE, Device, Kernel
+from ember.backends.opencl.device import PAGE, TILE, Device, DeviceKernel
 from ember.backends.opencl.weights import PACKINGS
 from ember.formats.tensors import TensorType
 
 
 class Matmul(NamedTuple):
-    kernel: Kernel
+    kernel: DeviceKernel
     rows: int  # of the matrix, for a work group
     tokens: int
 
 
 class AttentionKernels(NamedTuple):
-    scores: Kernel
-    scale_scores: Kernel
-    softmax: Kernel
-    mix: Kernel
+    scores: DeviceKernel
+    scale_scores: DeviceKernel
+    softmax: DeviceKernel
+    mix: DeviceKernel
     score_queries: int  # for a work group
     mix_queries: int
 
@@ -67,7 +67,7 @@ def matmul_for(device: Device, kind: TensorType, fast: bool, size: int) -> Matmu
     return Matmul(kernel, rows, 8 * panel["TOKEN_TEAMS"] * panel["TOKEN_PATCHES"])
 
 
-def sorter_for(device: Device) -> Kernel:
+def sorter_for(device: Device) -> DeviceKernel:
     return device.kernel("sort_pairs", _SORT_ITEMS, ["pairs", "sort"], ITEMS=_SORT_ITEMS)
 
 

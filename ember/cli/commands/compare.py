@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 
 import ember
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.audit.comparison import SiteDifference
 from ember.cli.arguments import Parser, checked, note, output_file, site_list
 from ember.cli.flags import lora

@@ -7,7 +7,7 @@ The model's weights stay frozen. With 16 prompts or more, some are held out, and
 import argparse
 
 import ember
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.cli import reports
 from ember.cli.arguments import at_least, checked, note
 from ember.cli.flags import cases, prompts

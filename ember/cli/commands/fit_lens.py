@@ -4,7 +4,7 @@ Each prompt takes one backward pass for each coordinate of the stream, so give a
 --checkpoint. --save keeps the lens with its prompts, and --export writes it for other tools.
 """
 
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.cli import reports
 from ember.cli.arguments import at_least, checked, index_list, output_file
 from ember.cli.flags import prompts

@@ -4,7 +4,7 @@ from collections import Counter
 
 import ember
 from ember import _cpu
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.backends.capacity import cpu_name
 from ember.backends.cpu import kernels as cpu
 from ember.cli.arguments import Parser

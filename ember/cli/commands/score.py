@@ -1,6 +1,6 @@
 """Print each token's log-probability, and the perplexity."""
 
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.cli import reports
 from ember.cli.arguments import Parser, at_least
 from ember.cli.flags import experiments, models, prompts

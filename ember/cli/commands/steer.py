@@ -10,7 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 import ember
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.cli import reports
 from ember.cli.arguments import (
     Parser,

@@ -10,7 +10,7 @@ from typing import Any
 
 import ember
 from ember import research
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.api.prompts import Answer
 from ember.api.reader import Reader
 from ember.cli import reports

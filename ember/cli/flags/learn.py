@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import ember
-from ember.api.model import shelves_streams
+from ember.api.access import shelves_streams
 from ember.cli.arguments import at_least
 from ember.cli.flags.edit import WHERE, parse_words
 from ember.errors import one_of

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import ember
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.api.reader import Form
 from ember.cli.arguments import Parser
 from ember.errors import EmberError

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
 from ember.formats.sae.releases import known_hooks, known_k
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 CONFIG = "config.yaml"
@@ -22,7 +22,7 @@ _ACTIVATIONS = ("relu", "topk", *_JUMPS)
 _THRESHOLD = "activation_function.threshold"
 
 
-def training_of(settings: Settings, layer: int) -> Training:
+def training_of(settings: StoredSettings, layer: int) -> Training:
     """circuit-tracer leaves the model's weights as they are, and starts each text with a BOS."""
     hooks = [settings.get(str, f"feature_{end}_hook") for end in ("input", "output")]
     site, output_site = (f"{layer}:{_STAGES[x]}" if x in _STAGES else None for x in hooks)
@@ -48,7 +48,7 @@ def _with_thresholds(coder: Coder, arrays: StoredArrays, name: str) -> Coder:
     return replace(coder, activation="jumprelu", thresholds=thresholds)
 
 
-def require_activation(settings: Settings, coder: Coder, path: Path) -> None:
+def require_activation(settings: StoredSettings, coder: Coder, path: Path) -> None:
     """A member is opened again from its own folder, so a list elsewhere cannot change it."""
     stated, own = settings.if_stated("activation", _ACTIVATIONS), coder.activation
     is_other = stated and stated.replace("_", "") != own.removeprefix("signed_")
@@ -60,7 +60,7 @@ def require_activation(settings: Settings, coder: Coder, path: Path) -> None:
 
 
 def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read_if_there(arrays.path.with_name(CONFIG))
+    settings = StoredSettings.read_if_there(arrays.path.with_name(CONFIG))
     encoder = arrays.take("W_enc", None, None)
     n_features, width = encoder.shape
     coder = Coder(
@@ -87,13 +87,13 @@ def read_per_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
         raise settings.error("it gives k, but not activation: topk. Name the activation")
     arrays.require_all_taken(f"circuit-tracer's {coder.activation} transcoder")
     if not settings.values and (hooks := known_hooks(arrays.path)):
-        known = training_of(Settings(arrays.path, hooks), layer_in(arrays.path.name))
+        known = training_of(StoredSettings(arrays.path, hooks), layer_in(arrays.path.name))
         return coder, replace(known, is_listed=True)
     return coder, training_of(settings, layer_in(arrays.path.name))
 
 
 def read_cross_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read_if_there(arrays.path.with_name(CONFIG))
+    settings = StoredSettings.read_if_there(arrays.path.with_name(CONFIG))
     layer, other = layer_in(arrays.path.name), decoder_beside(arrays.path)
     if not other.exists():
         raise arrays.error(f"the decoder of layer {layer}, {other.name}, is missing")

@@ -12,7 +12,7 @@ import numpy as np
 
 from ember.formats.recorded_paths import folder_of
 from ember.formats.sae.coder import Activation, Coder, Training, exp
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 
@@ -36,7 +36,7 @@ _STREAM = r"resid_post_layer_([0-9]{1,9})"
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read(folder_of(arrays.path) / "config.json")
+    settings = StoredSettings.read(folder_of(arrays.path) / "config.json")
     trainer, buffer = settings.section("trainer"), settings.section("buffer")
     name = trainer.one_of("dict_class", _CLASSES)
     coder = _coder(arrays, _CLASSES[name])
@@ -82,7 +82,7 @@ def _coder(arrays: StoredArrays, kind: _Class) -> Coder:
     )
 
 
-def _training(weights: Path, trainer: Settings, buffer: Settings) -> Training:
+def _training(weights: Path, trainer: StoredSettings, buffer: StoredSettings) -> Training:
     """The module's name is free text, so only SAEBench's is taken to mean a site.
 
     Early trainers did not save it. Their runs have it as the name of a folder.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ember.formats.json_files import Json
 from ember.formats.sae.coder import Coder, Matrix, Training, layer_in, slices_from
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 _AS_PUBLISHED = Training(prepend_bos=True, context_size=1024)
@@ -77,32 +77,32 @@ def _site(hook: str | None) -> str | None:
     return f"{found[1]}:{_HOOKS[found[2]]}" if found and found[2] in _HOOKS else None
 
 
-def _hooks(settings: Settings) -> tuple[str | None, str | None]:
+def _hooks(settings: StoredSettings) -> tuple[str | None, str | None]:
     hook = settings.get(str, "hf_hook_point_in")
     return hook, settings.get(str, "hf_hook_point_out") or hook
 
 
-def _require_kind(settings: Settings, *kinds: str) -> None:
+def _require_kind(settings: StoredSettings, *kinds: str) -> None:
     settings.one_of("architecture", ["jump_relu"])
     settings.if_stated("type", kinds)
 
 
-def _require_skip(settings: Settings, arrays: StoredArrays, coder: Coder) -> None:
+def _require_skip(settings: StoredSettings, arrays: StoredArrays, coder: Coder) -> None:
     if settings.get(bool, "affine_connection") and coder.skip is None:
         raise arrays.error("tensor 'affine_skip_connection' is missing")
 
 
-def _settings_of(weights: Path) -> Settings:
+def _settings_of(weights: Path) -> StoredSettings:
     """Some published folders have no config.json. Their paths say the same."""
     if (path := weights.with_name("config.json")).exists():
-        return Settings.read(path)
+        return StoredSettings.read(path)
     values: Json = {"architecture": "jump_relu"}
     if found := _PLACE.search(weights.parent.as_posix()):
         kind, layer = found.groups()
         hooks = (f"model.layers.{layer}.{hook}" for hook in _FOLDERS[kind])
         values |= zip(("hf_hook_point_in", "hf_hook_point_out"), hooks, strict=False)
         values["affine_connection"] = kind == "transcoder" and "affine" in weights.parent.name
-    return Settings(weights.parent, values)
+    return StoredSettings(weights.parent, values)
 
 
 def is_transcoder_at(weights: Path) -> bool:
@@ -130,7 +130,7 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
 
 def read_cross_layer(arrays: StoredArrays) -> tuple[Coder, Training]:
     """The width and the L0 in config.json are those of all layers together."""
-    settings = Settings.read_if_there(arrays.path.with_name("config.json"))
+    settings = StoredSettings.read_if_there(arrays.path.with_name("config.json"))
     if settings.values:
         _require_kind(settings, "clt")
     coder = _coder(arrays, is_transcoder=True, layer=(layer := layer_in(arrays.path.name)))

@@ -5,9 +5,9 @@ They are by repository and width. Each word is the next layer's, unless it names
 
 from collections.abc import Iterator
 
-Listing = dict[str, dict[str, str]]
+Sparsities = dict[str, dict[str, str]]
 
-CANONICAL: Listing = {
+CANONICAL: Sparsities = {
     "27b-pt-res": {
         "131k": "10:106 22:82 34:72",
     },
@@ -63,7 +63,7 @@ CANONICAL: Listing = {
     },
 }
 #: SAELens gives two more the pages of other SAEs, so those are left out.
-OTHERS: Listing = {
+OTHERS: Sparsities = {
     "2b-pt-res": {
         "16k": "5:18,34,143,309 12:22,41,176,445 19:23,40,137,279",
         "1m": "5:9,13,21,36,63 12:19,26,58,73,207 19:16,18,29,50,157",
@@ -85,7 +85,7 @@ OTHERS: Listing = {
 }
 
 
-def listed(listing: Listing) -> Iterator[tuple[str, str, int, str]]:
+def listed(listing: Sparsities) -> Iterator[tuple[str, str, int, str]]:
     """The repository, the width, the layer and the L0 of each."""
     for name, widths in listing.items():
         for width, words in widths.items():

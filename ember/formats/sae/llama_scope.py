@@ -11,7 +11,7 @@ import numpy as np
 from ember.formats.recorded_paths import folder_of
 from ember.formats.sae.coder import Coder, Training, exp
 from ember.formats.sae.saelens import site_of
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 _NORMS = "dataset_average_activation_norm"
@@ -20,7 +20,7 @@ _BY_NORM = "sparsity_include_decoder_norm"
 
 def read_first(arrays: StoredArrays) -> tuple[Coder, Training]:
     """One threshold serves all features. It is for the model's own scale."""
-    settings = Settings.read(folder_of(arrays.path) / "hyperparams.json")
+    settings = StoredSettings.read(folder_of(arrays.path) / "hyperparams.json")
     coder, norms = _coder(arrays, settings), settings.section(_NORMS)
     given = norms.number("in"), norms.number("out" if coder.is_transcoder else "in")
     scales = _scales(settings, coder, *given)
@@ -37,7 +37,7 @@ def read_first(arrays: StoredArrays) -> tuple[Coder, Training]:
 
 def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
     """The thresholds and the average norms are tensors. A file may lack the norms."""
-    settings = Settings.read(arrays.path.with_name("config.json"))
+    settings = StoredSettings.read(arrays.path.with_name("config.json"))
     coder, names = _coder(arrays, settings), [f"{_NORMS}.{hook}" for hook in _hooks(settings)]
     norms = {x: float(arrays.vector(x)[0]) for x in dict.fromkeys(names) if x in arrays}
     if coder.activation == "jumprelu":
@@ -51,7 +51,7 @@ def read_second(arrays: StoredArrays) -> tuple[Coder, Training]:
     return _whole(arrays, settings, coder)
 
 
-def _hooks(settings: Settings) -> tuple[str, str]:
+def _hooks(settings: StoredSettings) -> tuple[str, str]:
     if (hook := settings.get(str, "hook_point_in")) is None:
         raise settings.error(
             "it lacks Llama Scope's hook_point_in, and SAELens's cfg.json is absent"
@@ -59,7 +59,7 @@ def _hooks(settings: Settings) -> tuple[str, str]:
     return hook, settings.get(str, "hook_point_out") or hook
 
 
-def _coder(arrays: StoredArrays, settings: Settings) -> Coder:
+def _coder(arrays: StoredArrays, settings: StoredSettings) -> Coder:
     hook, output_hook = _hooks(settings)
     settings.one_of("sae_type", ["sae"], "sae")
     activation = settings.one_of("act_fn", ["jumprelu", "relu"], "jumprelu")
@@ -81,12 +81,12 @@ def _coder(arrays: StoredArrays, settings: Settings) -> Coder:
     )
 
 
-def _is_scaled(settings: Settings) -> bool:
+def _is_scaled(settings: StoredSettings) -> bool:
     known = "dataset-wise", "inference", "none"
     return settings.one_of("norm_activation", known, known[0]) == known[0]
 
 
-def _scales(settings: Settings, coder: Coder, *norms: float | None) -> tuple[float, float]:
+def _scales(settings: StoredSettings, coder: Coder, *norms: float | None) -> tuple[float, float]:
     """In training, inputs and targets were scaled to the average norm √width."""
     if not _is_scaled(settings):
         return 1.0, 1.0
@@ -96,7 +96,7 @@ def _scales(settings: Settings, coder: Coder, *norms: float | None) -> tuple[flo
     return first, second
 
 
-def _whole(arrays: StoredArrays, settings: Settings, coder: Coder) -> tuple[Coder, Training]:
+def _whole(arrays: StoredArrays, settings: StoredSettings, coder: Coder) -> tuple[Coder, Training]:
     arrays.require_all_taken(f"Llama Scope's {coder.activation} SAE")
     hook, output_hook = _hooks(settings)
     return coder, Training(

@@ -5,19 +5,19 @@ from pathlib import Path
 
 from ember.formats.sae.coder import Coder, Training
 from ember.formats.sae.finding import find_weights, format_at
-from ember.formats.sae.options import Options, checked_options, checked_stage
+from ember.formats.sae.options import LoadOptions, checked_options, checked_stage
 from ember.formats.sae.releases import known_center, known_scaling_factor
 from ember.formats.sae.sets import Listing, in_set, require_one_set
 from ember.formats.sae.stored import StoredArrays
 
-Parts = tuple[StoredArrays, Coder, Training, Options]
+Opened = tuple[StoredArrays, Coder, Training, LoadOptions]
 
 
 def _read(path: Path) -> tuple[StoredArrays, Coder, Training]:
     return (arrays := StoredArrays(path)), *format_at(path).read(arrays)
 
 
-def read_one(source: str | os.PathLike[str], given: Options) -> Parts:
+def read_one(source: str | os.PathLike[str], given: LoadOptions) -> Opened:
     options = checked_options(*given)
     arrays, coder, training = _read(find_weights(source))
     # A release's facts become options, so that a record has them wherever the folder is copied.
@@ -28,7 +28,7 @@ def read_one(source: str | os.PathLike[str], given: Options) -> Parts:
     return arrays, coder, training, options
 
 
-def read_set(listing: Listing, given: Options) -> list[Parts]:
+def read_set(listing: Listing, given: LoadOptions) -> list[Opened]:
     stages = checked_stage("site", given.site), checked_stage("output_site", given.output_site)
     members = []
     for layer, path in enumerate(listing.members):

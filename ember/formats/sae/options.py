@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ember.errors import EmberError, finite_number, optional_flag
 
 
-class Options(NamedTuple):
+class LoadOptions(NamedTuple):
     """The arguments of `SAE.load`, as they were given or as a release is known to need them."""
 
     site: str | None = None
@@ -25,12 +25,12 @@ def checked_stage(name: str, site: object) -> str | None:
 
 def checked_options(
     site: Any, output_site: Any, center: Any, fold_value_biases: Any, scaling_factor: Any
-) -> Options:
+) -> LoadOptions:
     if scaling_factor is not None:
         scaling_factor = finite_number("scaling_factor", scaling_factor)
         if not 1e-30 < scaling_factor < 1e30:
             raise EmberError(f"scaling_factor must be from 1e-30 to 1e30, not {scaling_factor}")
-    return Options(
+    return LoadOptions(
         _checked_site("site", site),
         _checked_site("output_site", output_site),
         optional_flag("center", center),

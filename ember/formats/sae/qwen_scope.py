@@ -3,12 +3,12 @@
 import re
 
 from ember.formats.sae.coder import Coder, Training, layer_in
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read_if_there(arrays.path.with_name("config.json"))
+    settings = StoredSettings.read_if_there(arrays.path.with_name("config.json"))
     settings.one_of("model_type", ["topk_sae"], "topk_sae")
     settings.one_of("hook_point", ["resid_post"], "resid_post")
     if settings.get(int, "k") is None:

@@ -23,7 +23,7 @@ from ember.formats.sae.coder import Coder, Training, layer_in
 from ember.formats.sae.finding import MEMBERS, files_of, format_at, locate
 from ember.formats.sae.neuronpedia import neuronpedia_id, neuronpedia_url
 from ember.formats.sae.opening import read_one, read_set
-from ember.formats.sae.options import Options, checked_options
+from ember.formats.sae.options import LoadOptions, checked_options
 from ember.formats.sae.sets import Listing, find_set
 from ember.formats.sae.stored import StoredArrays
 from ember.formats.tensors import Floats
@@ -42,7 +42,7 @@ class SAE:
     arrays: StoredArrays
     coder: Coder
     training: Training
-    options: Options
+    options: LoadOptions
 
     @classmethod
     def load(
@@ -77,7 +77,7 @@ class SAE:
             The SAE. Its weights stay in the file's mapping. If the source is a whole set of
             transcoders, it is what `Transcoders.load` returns.
         """
-        options = Options(site, output_site, center, fold_value_biases, scaling_factor)
+        options = LoadOptions(site, output_site, center, fold_value_biases, scaling_factor)
         if listing := find_set(path := locate(source, sae_id)):
             return _open_set(listing, options)
         return open_sae(path, **options._asdict())
@@ -324,7 +324,7 @@ class SAE:
         return SAEHandle(self.path, self.reopening, arrays.stamps, arrays.sha256, self.sha256)
 
     @property
-    def reopening(self) -> Options:
+    def reopening(self) -> LoadOptions:
         """The options with which `load` gives this SAE again from its `path`."""
         if self.training.is_listed:
             return self.options._replace(site=self.site, output_site=self.output_site)
@@ -368,7 +368,7 @@ class Transcoders(Sequence[SAE]):
                 f"{source} is no set of transcoders: a set has {', '.join(MEMBERS)}, or a "
                 "config.yaml that lists its files. SAE.load opens a single one"
             )
-        return _open_set(listing, Options(site, output_site))
+        return _open_set(listing, LoadOptions(site, output_site))
 
     def __len__(self) -> int:
         return len(self._members)
@@ -393,10 +393,10 @@ class Transcoders(Sequence[SAE]):
 
 def open_sae(source: str | os.PathLike[str], **given: Any) -> SAE:
     """Open one SAE as `SAE.load` does, from a source that is no set."""
-    return SAE(*read_one(source, Options(**given)))
+    return SAE(*read_one(source, LoadOptions(**given)))
 
 
-def _open_set(listing: Listing, given: Options) -> Transcoders:
+def _open_set(listing: Listing, given: LoadOptions) -> Transcoders:
     return Transcoders(listing.path, tuple(SAE(*each) for each in read_set(listing, given)))
 
 
@@ -404,7 +404,7 @@ class SAEHandle(NamedTuple):
     """What another process needs to open the same SAE, and to know that it did."""
 
     path: Path
-    options: Options
+    options: LoadOptions
     stamps: tuple[Stamp, ...]
     weights_sha256: str
     sha256: str

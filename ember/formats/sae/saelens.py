@@ -8,7 +8,7 @@ import numpy as np
 
 from ember.formats.sae.coder import Activation, Coder, Matrix, Normalization, Training, exp
 from ember.formats.sae.releases import known_normalization
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -41,7 +41,7 @@ _SCALED = "expected_average_only_in"
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read(arrays.path.with_name("cfg.json"))
+    settings = StoredSettings.read(arrays.path.with_name("cfg.json"))
     settings.values |= settings.section("metadata").values  # Older files have these at the top.
     architecture = _architecture(settings)
     normalization = known_normalization(arrays.path) or _normalization(settings)
@@ -58,7 +58,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     return coder, replace(_training(settings), needs_scaling=normalization == _SCALED)
 
 
-def _architecture(settings: Settings) -> str:
+def _architecture(settings: StoredSettings) -> str:
     architecture = settings.one_of("architecture", _ACTIVATIONS, "standard")
     function = settings.get(str, "activation_fn_str", "activation_fn") or "relu"
     if function == "topk" and architecture in ("standard", "topk"):
@@ -69,7 +69,7 @@ def _architecture(settings: Settings) -> str:
     return architecture
 
 
-def _normalization(settings: Settings) -> str:
+def _normalization(settings: StoredSettings) -> str:
     stated = settings.values.get("normalize_activations") or "none"
     name = _SCALED if stated is True else stated
     if name not in ("none", "layer_norm", "constant_norm_rescale", _SCALED):
@@ -79,7 +79,7 @@ def _normalization(settings: Settings) -> str:
     return str(name)
 
 
-def _coder(arrays: StoredArrays, settings: Settings, architecture: str) -> Coder:
+def _coder(arrays: StoredArrays, settings: StoredSettings, architecture: str) -> Coder:
     activation, is_transcoder = _ACTIVATIONS[architecture], "transcoder" in architecture
     encoder = arrays.take("W_enc", None, None)
     width, n_features = encoder.shape
@@ -116,14 +116,14 @@ def site_of(hook: str | None) -> str | None:
     return f"{found[1]}:{_STAGES[found[2]]}" if found and found[2] in _STAGES else None
 
 
-def _own_site(settings: Settings, key: str) -> str | None:
+def _own_site(settings: StoredSettings, key: str) -> str | None:
     """`SAE.from_arrays` names its sites as ember does, since some have no hook's name."""
     if (site := settings.get(str, key)) and not re.fullmatch(r"[0-9]{1,9}:\w+", site):
         raise settings.error(f"{key} must be a site such as '8:after_layer', not {site!r:.100}")
     return site
 
 
-def _was_unprocessed(settings: Settings) -> bool:
+def _was_unprocessed(settings: StoredSettings) -> bool:
     """Whether a trainer that lists no change of the model's weights is known to have made none.
 
     Until late in version 3, SAELens trained on a model that TransformerLens had changed by default.
@@ -134,7 +134,7 @@ def _was_unprocessed(settings: Settings) -> bool:
     return is_from_transformers or bool(lists_none and version and int(version[0]) >= 4)
 
 
-def _training(settings: Settings) -> Training:
+def _training(settings: StoredSettings) -> Training:
     if settings.get(int, "hook_head_index", "hook_point_head_index") is not None:
         raise settings.error("it was trained on a single head, and ember splices whole sites")
     hook = settings.get(str, "hook_name", "hook_point")

@@ -22,7 +22,7 @@ from ember.formats.sae.finding import (
     find_weights,
     layer_globs,
 )
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 
 _KINDS = {"transcoder_set": False, "cross_layer_transcoder": True}
 
@@ -33,7 +33,7 @@ class Listing(NamedTuple):
     #: The file of weights of each layer.
     members: list[Path]
     #: circuit-tracer's settings, which may be empty.
-    settings: Settings
+    settings: StoredSettings
     #: Whether the settings call the set cross-layer, or None if they do not say.
     is_cross_layer: bool | None
 
@@ -45,7 +45,7 @@ def find_set(path: Path) -> Listing | None:
     is_folder = path.is_dir() and not any((path / name).exists() for name in FORMATS)
     if not (is_settings or is_pattern or is_folder):
         return None
-    settings = Settings.read_if_there(path if is_settings else path / CONFIG)
+    settings = StoredSettings.read_if_there(path if is_settings else path / CONFIG)
     folder = path if is_folder else path.parent
     kind = settings.if_stated("model_kind", _KINDS)
     if is_pattern:
@@ -151,7 +151,7 @@ def _by_folder(folder: Path) -> dict[int, Path]:
     return _matching(folder, f"{patterns[0]}/{IN_LAYER_FOLDER}") if patterns else {}
 
 
-def _listed(settings: Settings, folder: Path, layer: int, entry: object) -> Path:
+def _listed(settings: StoredSettings, folder: Path, layer: int, entry: object) -> Path:
     if not isinstance(entry, str):
         raise settings.error(f"transcoders must be paths, but layer {layer} has {entry!r:.100}")
     try:

@@ -23,16 +23,16 @@ def _read_yaml(path: Path) -> Json:
     return values
 
 
-class Settings:
+class StoredSettings:
     def __init__(self, path: Path, values: Json) -> None:
         self._path, self.values = path, values
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path) -> "StoredSettings":
         return cls(path, read_json(as_input(path)))
 
     @classmethod
-    def read_if_there(cls, path: Path) -> "Settings":
+    def read_if_there(cls, path: Path) -> "StoredSettings":
         """JSON or YAML. A file that is not there has no values."""
         if not path.exists():
             return cls(path, {})
@@ -70,8 +70,8 @@ class Settings:
         """A setting that must be one of those `known`, or None if it is left out."""
         return None if self.get(str, name) is None else self.one_of(name, known)
 
-    def section(self, name: str) -> "Settings":
-        return Settings(self._path, self.get(dict, name) or {})
+    def section(self, name: str) -> "StoredSettings":
+        return StoredSettings(self._path, self.get(dict, name) or {})
 
     def k(self, n_features: int) -> int:
         k = self.get(int, "k")

@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from ember.formats.sae.coder import Activation, Coder, Matrix, Training
-from ember.formats.sae.settings import Settings
+from ember.formats.sae.settings import StoredSettings
 from ember.formats.sae.stored import StoredArrays, widened
 from ember.formats.tensors import Tensor
 from ember.readings import is_first_reading
@@ -25,7 +25,7 @@ _MODULES = {
 
 
 def read(arrays: StoredArrays) -> tuple[Coder, Training]:
-    settings = Settings.read(arrays.path.with_name("cfg.json"))
+    settings = StoredSettings.read(arrays.path.with_name("cfg.json"))
     activation = settings.one_of("activation", ["topk", "groupmax"], "topk")
     if settings.get(bool, "signed"):
         raise settings.error("signed features are unknown to ember")
@@ -53,7 +53,7 @@ def read(arrays: StoredArrays) -> tuple[Coder, Training]:
     return coder, _training(arrays.path.parent.name, is_transcoder)
 
 
-def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bool, bool]:
+def _kind(arrays: StoredArrays, settings: StoredSettings, decoder: Tensor) -> tuple[bool, bool]:
     """Whether the coder is a transcoder, and whether it subtracts the decoder's bias first.
 
     Until February 2025 every coder subtracted it, and only the run's settings had `transcode`. The
@@ -66,7 +66,7 @@ def _kind(arrays: StoredArrays, settings: Settings, decoder: Tensor) -> tuple[bo
         is_old = "multi_topk" in settings.values and "activation" not in settings.values
         return stated, is_old or not stated
     path = arrays.path.parent.with_name(RUN_SETTINGS)
-    if path.is_file() and "sae" in (run := Settings.read(path)).values:
+    if path.is_file() and "sae" in (run := StoredSettings.read(path)).values:
         return bool(run.get(bool, "transcode")), True
     # Only an autoencoder's decoder was kept at the norm 1, and only under `normalize_decoder`.
     norm = np.median(np.linalg.norm(widened(decoder, slice(256)), axis=1))

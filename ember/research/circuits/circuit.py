@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, Site
-from ember.api.model import record_of
+from ember.api.access import record_of
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View
 from ember.display.tables import ROWS_AT_ONCE, column_of, largest
@@ -25,7 +25,14 @@ from ember.records.fields import Axes, Count, DamagedResult, Labels, Unstored, r
 from ember.records.models import Spellings
 from ember.records.origin import Origin
 from ember.records.result import with_origin
-from ember.research.circuits.graph import SINK_STARTS, EdgeSet, Graph, Scores, Sink, n_senders_of
+from ember.research.circuits.graph import (
+    SINK_STARTS,
+    EdgeScores,
+    EdgeSet,
+    Graph,
+    Sink,
+    n_senders_of,
+)
 from ember.research.circuits.pairs import Pair, families, pairs_of
 from ember.research.circuits.picture import network_of
 from ember.research.circuits.running import run_circuits
@@ -122,7 +129,7 @@ class Circuit(Runnable):
 
         A score estimates the change in the clean run's mean metric when that edge is corrupted.
         """
-        return Scores(self._graph, self._scores)
+        return EdgeScores(self._graph, self._scores)
 
     def interval(self, level: float = 0.95, *, of: str | None = None) -> Interval[Any]:
         """The confidence interval of each edge's score, over the pairs that scored the edges.
@@ -138,7 +145,7 @@ class Circuit(Runnable):
         if (moments := self._moments) is None:
             raise EmberError("this file has only the means, and so no interval: run the job again")
         ends = moments.ends(level).reshape(2, *moments.mean.shape)
-        return Interval(*(Scores(self._graph, end.T, self._scores) for end in ends))
+        return Interval(*(EdgeScores(self._graph, end.T, self._scores) for end in ends))
 
     @cached_property
     def _kept(self) -> EdgeSet:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo, Site
-from ember.api.model import require_one_stream
+from ember.api.access import require_one_stream
 from ember.display.tables import largest
 from ember.errors import whole_number
 from ember.plan.values import Doubles
@@ -307,7 +307,7 @@ class UnknownEdge(EmberError, KeyError):
     __str__ = EmberError.__str__
 
 
-class Scores(Mapping[str, float]):
+class EdgeScores(Mapping[str, float]):
     """Every edge's score by its name, from the largest in magnitude down.
 
     Names are made when they are asked for, since a large model has a million edges.

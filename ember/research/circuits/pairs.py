@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from ember import Batch, EmberError, Event, Model, hook
-from ember.api.model import context_ending_at, team_of
+from ember.api.access import context_ending_at, team_of
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles, Floats
 from ember.research.measures import Measure, Reading, site_of, width_at

@@ -8,7 +8,7 @@ from ember import Event, Experiment, ModelInfo
 from ember.plan.values import Floats
 from ember.research.circuits.graph import EdgeSet, Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
-from ember.research.circuits.parts import Parts, normed
+from ember.research.circuits.pieces import Pieces, normed
 
 
 class OnlyEdges(Experiment):
@@ -22,8 +22,8 @@ class OnlyEdges(Experiment):
 
     name = "circuit"
 
-    def __init__(self, graph: Graph, parts: Parts, group: Group, edges: EdgeSet) -> None:
-        self._graph, self._ends, self._group, self._edges = graph, parts, group, edges
+    def __init__(self, graph: Graph, pieces: Pieces, group: Group, edges: EdgeSet) -> None:
+        self._graph, self._ends, self._group, self._edges = graph, pieces, group, edges
         self._is_read = np.asarray(edges.any(axis=0))
         #: Each sender's change, for the rows of the current pass.
         self._changes: dict[int, Floats] = {}

@@ -9,8 +9,8 @@ import numpy as np
 from ember.formats.json_files import Json
 from ember.research.circuits.graph import EdgeList, Graph
 from ember.research.circuits.pairs import Group, Pair, items_of
-from ember.research.circuits.parts import Parts
 from ember.research.circuits.patching import OnlyEdges
+from ember.research.circuits.pieces import Pieces
 from ember.research.runner.declaration import job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
@@ -18,7 +18,7 @@ from ember.research.runner.runner import Arrays, Runner, Stage
 
 def _values(graph: Graph, circuits: list[EdgeList], work: Work) -> list[Json]:
     group = Group(work.model, work.data, (), graph.sites if circuits else ())
-    parts = Parts(work.model)
+    pieces = Pieces(work.model)
     values = np.empty((len(work.items), len(circuits)))
     known: dict[bytes, int] = {}  # With none of the edges or all, every control is one circuit.
     for column, listed in enumerate(circuits):
@@ -27,7 +27,7 @@ def _values(graph: Graph, circuits: list[EdgeList], work: Work) -> list[Json]:
         else:
             edges = np.zeros_like(graph.all_edges)
             edges.flat[listed] = True
-            values[:, column] = group.corrupt_values_under(OnlyEdges(graph, parts, group, edges))
+            values[:, column] = group.corrupt_values_under(OnlyEdges(graph, pieces, group, edges))
         work.advance(len(work.items))
     each = zip(group.clean_values, group.corrupt_values, values, strict=True)
     return [{"clean": good, "corrupt": bad, "values": own} for good, bad, own in each]

@@ -10,7 +10,7 @@ from ember.experiments import Add, PerPrompt
 from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import EMBEDDING, Group
-from ember.research.circuits.parts import Parts, carried
+from ember.research.circuits.pieces import Pieces, carried
 from ember.research.measures import Sloped, SlopedMetric, reaching, with_answer
 
 _STEPS_AT_ONCE = 5
@@ -40,7 +40,7 @@ def _shared_starts(group: Group) -> list[Run | None] | None:
 
 
 def _gradient_run(
-    graph: Graph, parts: Parts, group: Group, after: list[Run | None] | None, corruption: float
+    graph: Graph, pieces: Pieces, group: Group, after: list[Run | None] | None, corruption: float
 ) -> dict[str, Floats]:
     """The stream at each receiver's start and the gradient at its end, by site, for live rows.
 
@@ -53,7 +53,7 @@ def _gradient_run(
         each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
         padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
         experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
-    normed = [f"{layer}:heads" for layer in graph.head_layers if parts.norms]
+    normed = [f"{layer}:heads" for layer in graph.head_layers if pieces.norms]
     starts = group.model.expand_sites([*graph.readers, *normed])
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
@@ -72,7 +72,7 @@ def _gradient_run(
 
 def _changes(
     graph: Graph,
-    parts: Parts,
+    pieces: Pieces,
     group: Group,
     steps: list[dict[str, Floats]],
     rows: slice,
@@ -90,7 +90,7 @@ def _changes(
     embedding = change(EMBEDDING)
     # The pairs share one array, since a large one gets huge pages, and so far fewer page faults.
     n_senders, hidden = len(graph.senders), graph.info.hidden_size
-    n_copies = len(steps) if parts.norms else 1
+    n_copies = len(steps) if pieces.norms else 1
     memory = np.empty((len(embedding), n_senders * n_copies * hidden), np.float32)
     by_pair = [(at, memory[at].reshape(n_senders, n_copies, -1, hidden)) for at in own.values()]
     for at, changes in by_pair:
@@ -101,18 +101,18 @@ def _changes(
             changes[graph.mlp(layer)] = of_mlp[at]
     for layer in graph.head_layers:
         site = f"{layer}:heads"
-        totals = [parts.summed(layer, step[site][rows]).copy() for step in steps if parts.norms]
-        written, bias = parts.written(layer, change(site), range(graph.n_heads(layer)))
+        totals = [pieces.summed(layer, step[site][rows]).copy() for step in steps if pieces.norms]
+        written, bias = pieces.written(layer, change(site), range(graph.n_heads(layer)))
         first, mlp = graph.first_head(layer), graph.mlp(layer)
         for at, changes in by_pair:
             plain = np.subtract(written[:, at], bias, out=changes[first:mlp, -1])
             for step, total in enumerate(totals):
-                changes[first:mlp, step] = carried(parts.norms[layer], total[at], plain)
+                changes[first:mlp, step] = carried(pieces.norms[layer], total[at], plain)
     return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
 
 def _stream_gradients(
-    graph: Graph, parts: Parts, steps: list[dict[str, Floats]], group: Group, rows: slice
+    graph: Graph, pieces: Pieces, steps: list[dict[str, Floats]], group: Group, rows: slice
 ) -> Iterator[tuple[list[int], Floats]]:
     """The receivers at one site, and their gradients, [receivers, copies, rows, hidden].
 
@@ -127,12 +127,12 @@ def _stream_gradients(
     for start, numbers in graph.readers.items():
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
         at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
-        totals = np.empty((len(numbers), len(steps) if parts.norms else 1, *shape), np.float32)
+        totals = np.empty((len(numbers), len(steps) if pieces.norms else 1, *shape), np.float32)
         # The heads of one end share a plan, so they go together.
         for total, receiver in sorted(zip(totals, receivers, strict=True), key=lambda x: x[1].end):
             at_end = at_ends[receiver.end]
             own = at_end if receiver.head is None else at_end[:, receiver.head]
-            gradient = parts.gradient(receiver, stream, positions, own)
+            gradient = pieces.gradient(receiver, stream, positions, own)
             np.add.reduce(gradient.reshape(-1, *total.shape), out=total)
         yield numbers, totals
 
@@ -154,15 +154,15 @@ def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
 
 
 def _add_products(
-    scores: Doubles, graph: Graph, parts: Parts, group: Group, steps: list[dict[str, Floats]]
+    scores: Doubles, graph: Graph, pieces: Pieces, group: Group, steps: list[dict[str, Floats]]
 ) -> None:
-    width = len(graph.senders) * graph.info.hidden_size * (len(steps) if parts.norms else 1)
+    width = len(graph.senders) * graph.info.hidden_size * (len(steps) if pieces.norms else 1)
     most_rows = max(1, _CHANGES_AT_ONCE // width)
     for batch in _batches(group, most_rows):
         rows = slice(batch[0][1].start, batch[-1][1].stop)
         own = {pair: slice(r.start - rows.start, r.stop - rows.start) for pair, r in batch}
-        by_pair = _changes(graph, parts, group, steps, rows, own)
-        for numbers, gradients in _stream_gradients(graph, parts, steps, group, rows):
+        by_pair = _changes(graph, pieces, group, steps, rows, own)
+        for numbers, gradients in _stream_gradients(graph, pieces, steps, group, rows):
             n_senders = graph.receivers[numbers[0]].n_senders
             for pair, flat in by_pair.items():
                 slopes = gradients[:, :, own[pair]].reshape(len(numbers), -1)
@@ -178,7 +178,7 @@ def _add_last_heads(scores: Doubles, site: str, group: Group, step: dict[str, Fl
 
 def edge_scores(
     graph: Graph,
-    parts: Parts,
+    pieces: Pieces,
     group: Group,
     corruptions: Sequence[float],
     advance: Callable[[int], object],
@@ -190,9 +190,9 @@ def edge_scores(
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
         steps = []
         for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
-            steps.append(_gradient_run(graph, parts, group, after, corruption))
+            steps.append(_gradient_run(graph, pieces, group, after, corruption))
             advance(len(group.pairs))
-        _add_products(scores, graph, parts, group, steps)
+        _add_products(scores, graph, pieces, group, steps)
         for step in steps if graph.ends_at_heads else ():
             _add_last_heads(scores, graph.receivers[-1].start, group, step)
     scores /= len(corruptions)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ember import Model, Site
-from ember.api.model import threads_of
+from ember.api.access import threads_of
 from ember.formats.json_files import Json, entry_for, write_json
 from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file

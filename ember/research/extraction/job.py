@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from ember import Model, Site
-from ember.api.model import require_model, threads_of
+from ember.api.access import require_model, threads_of
 from ember.errors import EmberError, as_path, indices_in, is_many, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, read_json

@@ -12,12 +12,12 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ember import Model
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.api.reader import Form
 from ember.errors import EmberError, TooLong, as_path, is_many, naming, warn
 from ember.formats.given_prompts import is_table
 from ember.formats.json_files import Json
-from ember.formats.rows import Row, Source, read_rows, rows_of_table
+from ember.formats.rows import GivenAs, Row, read_rows, rows_of_table
 from ember.research.extraction.fields import (
     FIELDS_FILE,
     as_json,
@@ -69,7 +69,7 @@ def rows_of(samples: Samples, needed: list[str], input_format: str | None) -> It
     if isinstance(samples, str | os.PathLike):
         yield from read_rows(as_path(samples), needed, input_format)
         return
-    source: Source = "cell" if is_table(samples) else "value"
+    source: GivenAs = "cell" if is_table(samples) else "value"
     for index, row in enumerate(rows_of_table(samples, "samples") if source == "cell" else samples):
         if not isinstance(row, str) and not is_many(row):
             raise EmberError(

@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ember import Model, Site
-from ember.api.model import team_of
+from ember.api.access import team_of
 from ember.backends.capacity import budget_of
 from ember.copies import joined
 from ember.experiments import Job, PerPrompt

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ember import EmberError, Site
-from ember.api.model import team_of
+from ember.api.access import team_of
 from ember.api.stepping import Resumed, Stepper
 from ember.backends.capacity import surely_fits
 from ember.errors import NotFinite

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import team_of
+from ember.api.access import team_of
 from ember.plan.values import Doubles, Floats, Indices
 from ember.research.graphs.nodes import END
 from ember.text.probabilities import Softmax, exp
@@ -17,7 +17,7 @@ PROMOTED = 5
 _ROWS_AT_ONCE = 128
 
 
-class Logits(NamedTuple):
+class LogitNodes(NamedTuple):
     """A graph's logits. Each is less the mean logit or another token's, before any soft cap.
 
     Attributes:
@@ -40,7 +40,7 @@ class Logits(NamedTuple):
 
 def logits_of(
     model: Model, tokens: list[int], ids: list[int] | None, against: int | None
-) -> Logits:
+) -> LogitNodes:
     run, size = model.run(tokens, [END]), model.info.vocab_size
     if not np.isfinite(run.logits).all():
         raise EmberError("the logits are not finite: `ember check` finds where that starts")
@@ -62,7 +62,7 @@ def logits_of(
     values += (seeds * head(origins[:1], [0]).astype(np.float64)).sum(axis=1)
     shares = exp(logs - logs.max())
     # Influence is handed down from the probabilities, so none may be 0.
-    return Logits(ids, exp(logs.clip(-200)), shares / shares.sum(), values, directions)
+    return LogitNodes(ids, exp(logs.clip(-200)), shares / shares.sum(), values, directions)
 
 
 def promoted_by(model: Model, vectors: Floats) -> Indices:

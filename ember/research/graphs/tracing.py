@@ -15,7 +15,7 @@ from ember import Model
 from ember.plan.values import Floats
 from ember.research.graphs import pruning
 from ember.research.graphs.features import Features
-from ember.research.graphs.logits import Logits
+from ember.research.graphs.logits import LogitNodes
 from ember.research.graphs.neurons import Neurons
 from ember.research.graphs.nodes import Mask, Nodes
 from ember.research.graphs.wiring import Wiring
@@ -86,7 +86,7 @@ def _rows(
 
 
 def traced(
-    run: Runner, tracer: Tracer, logits: Logits, node_threshold: float, max_edges: int
+    run: Runner, tracer: Tracer, logits: LogitNodes, node_threshold: float, max_edges: int
 ) -> tuple[pruning.State, Mask, pruning.EdgePool]:
     """The nodes' flows, which of them are kept, and the best edges among those."""
     nodes, kept = tracer.nodes, np.ones(len(tracer.nodes), bool)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import Model, Site
+from ember.api.access import parts_of
 from ember.api.held import HeldPass
-from ember.api.model import parts_of
 from ember.formats.sae.sae import SAE
 from ember.plan.ops.along import Vectors
 from ember.plan.values import Floats

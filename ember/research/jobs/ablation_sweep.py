@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from ember import EmberError
-from ember.api.model import with_ngrams
+from ember.api.access import with_ngrams
 from ember.display import Labelled
 from ember.experiments import AnyExperiment
 from ember.plan.values import Doubles
 from ember.readings import is_first_reading
-from ember.records.fields import Axes, Seed, Stored
+from ember.records.fields import Axes, RandomSeed, Stored
 from ember.research.jobs.means import FirstPosition, means_of, require_one_length, resampled
 from ember.research.measures import Measure
 from ember.research.metrics import AnyMetric
@@ -102,7 +102,7 @@ def ablation_sweep(
     mean_of: Prompts | None = None,
     first_position: Annotated[FirstPosition, Stored(FirstPosition, optional=True)] = "apart",
     resample_from: Prompts | None = None,
-    seed: Annotated[Seed | None, Stored(Seed, optional=True)] = 0,
+    seed: Annotated[RandomSeed | None, Stored(RandomSeed, optional=True)] = 0,
     layers: Layers = None,
     positions: Positions = None,
     experiment: AnyExperiment = None,

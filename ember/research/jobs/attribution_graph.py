@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import reader_of, require_one_stream
+from ember.api.access import reader_of, require_one_stream
 from ember.api.prompts import Answer
 from ember.errors import finite_number, is_many
 from ember.formats.vocabulary import TokenType
@@ -17,7 +17,7 @@ from ember.records.fields import AtLeast, Count, Stored
 from ember.research.graphs import pruning
 from ember.research.graphs.features import require_transcoders
 from ember.research.graphs.graph import AttributionGraph, Figures
-from ember.research.graphs.logits import Logits, logits_of, promoted_by
+from ember.research.graphs.logits import LogitNodes, logits_of, promoted_by
 from ember.research.graphs.nodes import EMBEDDING, ERROR, LOGIT, Nodes
 from ember.research.graphs.tracing import Tracer, kind_of, traced
 from ember.research.runner.declaration import Prompt, job
@@ -67,7 +67,9 @@ def _read(
     return tokens, ids[: len(listed)] or None, None if wrong is None else ids[-1]
 
 
-def _all_nodes(model: Model, tokens: list[int], skip: int, units: Nodes, logits: Logits) -> Nodes:
+def _all_nodes(
+    model: Model, tokens: list[int], skip: int, units: Nodes, logits: LogitNodes
+) -> Nodes:
     n_layers, positions = model.info.n_layers, np.arange(len(tokens))
     errors = [Nodes.of(ERROR, layer, positions[skip:], 0) for layer in range(n_layers)]
     ends = Nodes.of(LOGIT, n_layers, positions[-1], logits.ids, logits.values)

@@ -8,7 +8,8 @@ from typing import Annotated
 import numpy as np
 
 from ember import EmberError, Gradients, Site
-from ember.api.model import with_ngrams
+from ember.api.access import with_ngrams
+from ember.api.gradients import Rule
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
 from ember.plan.values import Doubles, Floats
@@ -16,7 +17,6 @@ from ember.records.fields import Stored
 from ember.research.jobs.patch_sweep import (
     Direction,
     PatchSweep,
-    Rule,
     Verification,
     patch_result,
     patched_cells,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from ember import Completion, ResultList, Run, SamplerChain, Score, Site
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
-from ember.records.fields import Axes, Count, DamagedResult, Seed, Stored, reading
+from ember.records.fields import Axes, Count, DamagedResult, RandomSeed, Stored, reading
 from ember.research.runner.declaration import Prompt, Prompts, replays
 from ember.research.runner.items import Item, Work, cache_bytes
 from ember.research.runner.runner import Runner, Stage
@@ -23,7 +23,7 @@ _BATCH_ROWS = 4096
 #: The steps of a sampler chain, in order. None is greedy.
 Sampling = list[Json] | None
 #: The seed that each item used.
-Seeds = Annotated[list[Seed | None], Axes("item")]
+Seeds = Annotated[list[RandomSeed | None], Axes("item")]
 #: For each prompt, how many of its ids come before the continuation. All, if there is none.
 _Lengths = Annotated[list[Count], Axes("item")]
 

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import parts_of, require_one_stream
+from ember.api.access import parts_of, require_one_stream
 from ember.display import About, Axis, Labelled, View
 from ember.plan.heads import Heads, why_no_heads
 from ember.plan.values import Doubles, Floats

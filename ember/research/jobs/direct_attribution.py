@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model, Site
-from ember.api.model import require_one_stream
+from ember.api.access import require_one_stream
 from ember.display import Axis, Labelled, View
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json

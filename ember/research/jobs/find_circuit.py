@@ -13,11 +13,11 @@ from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.formats.sae import ADDED_STAGES
 from ember.plan.values import Doubles, Floats
-from ember.records.fields import Axes, Count, Seed
+from ember.records.fields import Axes, Count, RandomSeed
 from ember.research.circuits.circuit import Circuit, Method
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import Group, items_of, pairs_of
-from ember.research.circuits.parts import Parts
+from ember.research.circuits.pieces import Pieces
 from ember.research.circuits.scoring import edge_scores
 from ember.research.circuits.validation import Validation
 from ember.research.measures import Divergence, Measure, require_gradients, site_of
@@ -51,7 +51,7 @@ def _scored(
 ) -> list[tuple[Doubles, float, float]]:
     """Each pair's scores, and its clean and corrupt metric."""
     group = Group(work.model, work.data, graph.sites, graph.sites)
-    scores = edge_scores(graph, Parts(work.model), group, corruptions, work.advance)
+    scores = edge_scores(graph, Pieces(work.model), group, corruptions, work.advance)
     return list(zip(scores, group.clean_values, group.corrupt_values, strict=True))
 
 
@@ -177,7 +177,7 @@ def _validated_again(
     n_edges: int,
     sizes: Annotated[list[int], Axes("size")],
     random: int,
-    seed: Seed,
+    seed: RandomSeed,
 ) -> Validation:
     """A validation's file has the call that found the circuit, and a replay finds it again."""
     given: Json = {"method": method, "steps": steps, "n_edges": n_edges, **run.options}

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Run
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.api.prompts import fitting, is_id
 from ember.errors import finite_number, is_many, naming, whole_number
@@ -28,7 +28,7 @@ from ember.formats.json_files import Json
 from ember.plan.values import Floats
 from ember.records.envelope import Step
 from ember.records.exact_json import read_array
-from ember.records.fields import AtLeast, Seed, Stored
+from ember.records.fields import AtLeast, RandomSeed, Stored
 from ember.research.fitting.course import Course
 from ember.research.fitting.optimiser import Optimiser, Rates, given_rates
 from ember.research.fitting.passes import Passes
@@ -112,7 +112,7 @@ def fit(
     edits: Annotated[Any, Stored(list[Step], rebuilt_edits)],
     metric: AnyMetric,
     steps: int = 100,
-    seed: Seed = 0,
+    seed: RandomSeed = 0,
     *,
     minimize: bool = False,
     held_out: Annotated[float | GivenPrompts | None, Stored(int)] = None,

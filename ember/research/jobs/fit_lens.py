@@ -12,8 +12,8 @@ from typing import Annotated, Self
 import numpy as np
 
 from ember import EmberError, Site
+from ember.api.access import parts_of, reader_of, require_one_stream
 from ember.api.jacobians import Jacobians
-from ember.api.model import parts_of, reader_of, require_one_stream
 from ember.backends.capacity import claim_memory
 from ember.display import Axis, Labelled, Table, View, counted
 from ember.errors import as_path, brief, indices_in, naming, warn

@@ -10,13 +10,13 @@ from typing import Annotated, Self
 import numpy as np
 
 from ember import EmberError, Event, hook
-from ember.api.model import reader_of
+from ember.api.access import reader_of
 from ember.backends.capacity import claim_memory
 from ember.display import About, Axis, Labelled, Table, View, counted
 from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
-from ember.records.fields import AtLeast, Axes, Count, DamagedResult, Seed
+from ember.records.fields import AtLeast, Axes, Count, DamagedResult, RandomSeed
 from ember.records.origin import Origin
 from ember.records.result import Result, origin_of
 from ember.research.runner.declaration import Prompts, job, replays
@@ -109,7 +109,7 @@ def head_scores(
     length: Annotated[int, AtLeast(2)] = 100,
     *,
     samples: Count = 4,
-    seed: Seed = 0,
+    seed: RandomSeed = 0,
     add_bos: bool | None = None,
 ) -> HeadScores:
     """Score every head as an induction, a previous-token and a duplicate-token head.
@@ -148,7 +148,7 @@ def _again(
     prompts: Prompts,
     length: Annotated[int, AtLeast(2)],
     samples: Count,
-    seed: Seed,
+    seed: RandomSeed,
     add_bos: bool | None,
 ) -> HeadScores:
     """A file also has the prompts that were drawn, which a replay draws again."""

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 
 from ember import EmberError, Model, Site, Tokenizer
-from ember.api.model import parts_of, team_of
+from ember.api.access import parts_of, team_of
 from ember.api.piece import multiply
 from ember.display import About, Axis, Labelled, Maps, Table, View
 from ember.errors import as_path

@@ -11,7 +11,7 @@ from typing import Annotated, Literal, NamedTuple, Unpack
 import numpy as np
 
 from ember import EmberError, Model, Site
-from ember.api.model import reader_of, require_model, with_ngrams
+from ember.api.access import reader_of, require_model, with_ngrams
 from ember.api.prompts import Positions
 from ember.errors import naming, whole_number
 from ember.experiments import Patch, PerPrompt, Replace, Where

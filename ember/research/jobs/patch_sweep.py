@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 
 from ember import EmberError
+from ember.api.gradients import Rule
 from ember.display import Labelled, Table, View
 from ember.experiments import AnyExperiment
 from ember.intervals import Sample
@@ -23,7 +24,6 @@ from ember.research.sweeping.gaps import cancellation
 from ember.research.sweeping.grid import Grid
 
 Direction = Literal["denoise", "noise"]
-Rule = Literal["exact", "relp"]
 
 
 @dataclass(frozen=True, eq=False)

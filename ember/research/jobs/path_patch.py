@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from ember import EmberError, Model, Site
-from ember.api.model import require_one_stream
+from ember.api.access import require_one_stream
 from ember.display import Labelled
 from ember.errors import indices_in, is_many, naming
 from ember.experiments import AnyExperiment

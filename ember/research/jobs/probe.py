@@ -21,7 +21,7 @@ from ember.formats.recorded_paths import recorded_path
 from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
 from ember.records.documents import locate_files
-from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, Seed, Stored
+from ember.records.fields import AtLeast, Axes, DamagedResult, Labels, RandomSeed, Stored
 from ember.records.models import StoredModel
 from ember.records.origin import Arguments, Origin
 from ember.records.result import Result, origin_of, with_origin
@@ -263,7 +263,7 @@ def probe_again(
     task: Task | None,
     folds: Annotated[int, AtLeast(2)] | None,
     penalty: float | None,
-    seed: Seed,
+    seed: RandomSeed,
 ) -> Probe:
     """A probe's job reads an extraction, `run`, where other jobs have a model."""
     return probe(

@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 import numpy as np
 
 from ember import EmberError, Model, Site
-from ember.api.model import with_ngrams
+from ember.api.access import with_ngrams
+from ember.api.gradients import Rule
 from ember.backends.capacity import claim_memory
 from ember.display import About, Labelled
 from ember.experiments import AnyExperiment, PerPrompt, Replace, Where
@@ -19,7 +20,6 @@ from ember.plan.values import Doubles, Floats
 from ember.readings import is_first_reading
 from ember.records.fields import AtLeast, Axes, Count, Labels, Stored
 from ember.records.result import Result
-from ember.research.jobs.patch_sweep import Rule
 from ember.research.measures import (
     Divergence,
     Measure,

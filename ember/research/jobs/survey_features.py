@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple, Self
 import numpy as np
 
 from ember import EmberError, Model, Site, Tokenizer
-from ember.api.model import reader_of, sae_choices
+from ember.api.access import reader_of, sae_choices
 from ember.api.reader import Form
 from ember.display import About, Histogram, Labelled, Table, View, counted
 from ember.display.tables import largest

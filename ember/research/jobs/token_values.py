@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ember import EmberError, Model
-from ember.api.model import reader_of, record_of
+from ember.api.access import reader_of, record_of
 from ember.api.origins import arguments_of
 from ember.display import About, Axis, Labelled, Line, Table, Texts, View
 from ember.errors import is_many, require_instance

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ember import EmberError, Model
-from ember.api.model import require_one_stream
+from ember.api.access import require_one_stream
 from ember.convert.sources import describe_origin
 from ember.formats.lenses.lens import LoadedLens, Marks
 from ember.formats.lenses.names import contradicting, is_among

@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
-from ember.api.model import reader_of, require_model
+from ember.api.access import reader_of, require_model
 from ember.api.prompts import Prompt as GivenPrompt
 from ember.api.prompts import Prompts as GivenPrompts
 from ember.backends.capacity import budget_of

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
-from ember.api.model import reader_of, record_of
+from ember.api.access import reader_of, record_of
 from ember.api.origins import arguments_of
 from ember.api.prompts import Prompt, Prompts
 from ember.backends.capacity import budget_of, claim_memory

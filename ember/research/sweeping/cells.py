@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Event, Experiment, Model, ModelInfo, Site
-from ember.api.model import reader_of, with_ngrams
+from ember.api.access import reader_of, with_ngrams
 from ember.api.prompts import Positions as GivenPositions
 from ember.errors import indices_in
 from ember.experiments import AnyExperiment, PerPrompt

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ember import EmberError, Model
-from ember.api.model import team_of
+from ember.api.access import team_of
 from ember.backends.capacity import surely_fits
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json

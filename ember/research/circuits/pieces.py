@@ -6,14 +6,14 @@ from functools import cache
 import numpy as np
 
 from ember import Model
-from ember.api.model import parts_of
+from ember.api.access import parts_of
 from ember.api.piece import PieceRunner, before_last_norm
 from ember.plan.ops.norm import Norm
 from ember.plan.values import Floats, Indices
 from ember.research.circuits.graph import Receiver
 
 
-class Parts:
+class Pieces:
     """Keeps the model's pieces for the length of one job. Each result lasts until the next call."""
 
     def __init__(self, model: Model) -> None:
