@@ -70,7 +70,7 @@ def _other_name(lens: LoadedLens, wanted: str, model: Model) -> Iterator[str]:
 
 
 def _depth_of(lens: LoadedLens, model: Model) -> int:
-    """The layers of the lens's model. If it does not say, it has a matrix for all but the last."""
+    """The depth of the lens's model, which is guessed from the matrices if the lens lacks it."""
     width, _, name, *_ = lens.fitting
     deepest, n_layers = max(lens.translators), model.info.n_layers
     if deepest == n_layers and (lens.arrays(lens.sites[-1])[0] == np.eye(width)).all():

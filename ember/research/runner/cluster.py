@@ -76,7 +76,7 @@ class _Watch:
 
     def _states(self, workers: list[str] | None = None) -> list[tuple[bool, float, int]]:
         def state(dask_worker: Any) -> tuple[bool, float, int]:
-            """Whether a worker is stuck, its memory limit, and what it holds beside files."""
+            """Whether a worker is stuck, the memory at which it stops, and its use beside files."""
             import dask
 
             manager, used = dask_worker.memory_manager, dask_worker.monitor.proc.memory_info()

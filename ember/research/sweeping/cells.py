@@ -178,7 +178,7 @@ class Cells(Variants):
         run.used(layers=self.layers, positions=self.chosen)
 
     def _select(self, positions: Positions) -> list[list[int]]:
-        """Each prompt's positions. An answer's rows are edited too, but they get no columns."""
+        """Each prompt's positions. An answer's count for a head or a neuron, but get no columns."""
         run, prompts = self._run, self.prompts
         answers = [] if self._by_position else run.answers
         if isinstance(positions, _Recorded) and answers:
