@@ -13,6 +13,7 @@ import jsonschema
 import numpy as np
 import pytest
 from checkpoint_cases import PINNED, pinned_call
+from first_checkpoints import CALLS, first_call
 from job_cases import JOB_CASES, bits
 from result_cases import CASES, CLEAN, CORRUPT, METRIC, OTHERS, steering
 from stream_norms import stream_norms
@@ -231,6 +232,16 @@ def test_a_pinned_checkpoint_is_resumed(name, batches, tmp_path):
     if name == "find_circuit":  # This file has no spread of the scores, so there is no interval.
         fresh = dataclasses.replace(fresh, _deviations=None)
     assert bits(resumed) == bits(fresh)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_checkpoint_of_version_1_is_resumed(name, tmp_path, capsys):
+    (path := tmp_path / "job.checkpoint").write_bytes(
+        (PINNED / f"{name}-1.checkpoint").read_bytes()
+    )
+    resumed = first_call(name, checkpoint=path)
+    assert "shard(s) are reused" in capsys.readouterr().err
+    assert bits(resumed) == bits(first_call(name))
 
 
 def test_a_resumed_sweep_keeps_the_seed_that_it_drew(model, batches, tmp_path):
