@@ -169,3 +169,13 @@ def test_an_sae_that_was_trained_with_a_bos_needs_a_choice(model, tmp_path):
 def test_bad_input(spliced, samples, options, message):
     with pytest.raises(EmberError, match=message):
         survey_features(spliced, samples, **options)
+
+
+def test_a_late_text_that_cannot_fit_is_refused_before_any_work(spliced, batches, monkeypatch):
+    texts = [*[tiny.IDS[:3]] * 400, (list(tiny.IDS) * 9)[:300]]
+    n_bytes = 2 * 300 * 192 * 4  # Twice the features of the last text, without its cache.
+    monkeypatch.setattr("ember.backends.capacity.spare_memory", lambda: n_bytes)
+    monkeypatch.setattr("ember.backends.capacity._UNCHECKED_BYTES", 0)
+    with pytest.raises(EmberError, match="the features of a window of 300 tokens"):
+        survey_features(spliced, texts, window=300)
+    assert not batches

@@ -14,6 +14,7 @@ import numpy as np
 from ember import EmberError, Model, Site, Tokenizer
 from ember.api.access import reader_of, sae_choices
 from ember.api.reader import Form
+from ember.backends.capacity import claim_memory
 from ember.display import About, Histogram, Labelled, Table, View, counted
 from ember.display.tables import largest
 from ember.errors import as_path, indices_in, is_many, warn
@@ -293,6 +294,7 @@ def _first_passages(passages: Iterable[Passage]) -> list[Passage]:
 class _Corpus(NamedTuple):
     n_samples: int
     n_tokens: int
+    longest: int
     #: How many samples have no BOS, but could. Ids are read as they are, and so do not count.
     n_bare: int
     #: Each sample's ids, unless they come from a long file.
@@ -301,16 +303,17 @@ class _Corpus(NamedTuple):
 
 def _checked(each: Iterable[Encoded], is_file: bool) -> _Corpus:
     """Reads every row before any work."""
-    n_samples = n_bare = n_tokens = 0
+    n_samples = n_bare = n_tokens = longest = 0
     kept: list[list[int]] | None = []
     for read in each:
         n_samples, n_tokens = n_samples + 1, n_tokens + len(read.ids)
+        longest = max(longest, len(read.ids))
         n_bare += not read.has_bos and (read.ends_in_text or is_first_reading())
         if is_file and n_tokens > _MOST_RECORDED:
             kept = None
         elif kept is not None:
             kept.append(read.ids)
-    return _Corpus(n_samples, n_tokens, n_bare, kept)
+    return _Corpus(n_samples, n_tokens, longest, n_bare, kept)
 
 
 def _require_a_choice_of_bos(model: Model, sae: SAE, n_bare: int) -> list[str]:
@@ -377,7 +380,14 @@ def survey_features(
     def passages() -> Iterator[Passage]:
         return (each for n, read in enumerate(read_all()) for each in passages_of(n, read, size))
 
+    held, cache = site_bytes(model, [f"{sae.layer}:features"]), cache_bytes(model)
+
+    def n_bytes(n_tokens: int) -> int:
+        return 2 * held(n_tokens) + cache(n_tokens)
+
     corpus = _checked(read_all(), is_file)
+    longest = min(corpus.longest, size)
+    claim_memory(n_bytes(longest), f"the features of a window of {longest:,} tokens")
     run.used(layer=sae.layer, features=None if features is None else chosen, window=size)
     if corpus.ids is None:
         where = {"path": recorded_path(as_path(samples)), "sha256": sha256_at(as_path(samples))}
@@ -388,11 +398,10 @@ def survey_features(
     doubts = list(_better_choices(model, sae, _first_passages(passages())))
     for doubt in doubts:  # These warnings come before the long run.
         warn(doubt)
-    held, cache = site_bytes(model, [f"{sae.layer}:features"]), cache_bytes(model)
 
     def item_of(passage: Passage) -> Item:
         n_rows = len(passage.tokens)
-        return Item(0, passage.tokens, 2 * held(n_rows) + cache(n_rows), passage, steps=n_rows - 1)
+        return Item(0, passage.tokens, n_bytes(n_rows), passage, steps=n_rows - 1)
 
     stage = Stage(partial(_summaries, sae.layer), "surveying", "token", sharing=False)
     slot_of = np.full(sae.n_features, -1)
