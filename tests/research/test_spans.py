@@ -90,6 +90,8 @@ def test_direct_attribution_over_a_reply(model, tmp_path):
     found = research.direct_attribution(model, CHATS, metric, edit)
     assert found.total == pytest.approx([metric(model, x, edit) for x in CHATS], abs=1e-4)
     assert found.other == pytest.approx([0, 0], abs=1e-4)  # This model has no biases.
+    assert "mean logit" in (page := found._repr_html_())
+    assert "logit difference" not in page
     found.save(tmp_path / "parts.json")
     assert research.replay(tmp_path / "parts.json", sample=1).ok
     ids, rows = model.encode(CHATS[0]), reply_of(model, CHATS[0])

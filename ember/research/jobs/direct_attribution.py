@@ -70,9 +70,7 @@ class Attribution(Result):
     @property
     def _quantity(self) -> str:
         origin = origin_of(self)
-        if origin and origin.metric_site:
-            return str(origin.arguments.metrics["metric"]["name"])
-        return "logit difference"
+        return str(origin.arguments.metrics["metric"]["name"]) if origin else "metric"
 
     def _effect(self) -> Labelled:
         n_prompts, n_layers, n_heads = self.heads.shape
