@@ -93,3 +93,12 @@ def test_with_enough_pairs_some_are_held_out(cli, tiny_file):
     assert f"held-out faithfulness of {expected.faithfulness[2]:.2f}" in out
     assert "random circuits" in Path("c.svg").read_text()
     assert "of 16 pair(s)" in cli(*flags, "--held-out", 0, prefix=prefix)[1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--held-out", 1, "--random", 2]])
+def test_a_checkpoint_keeps_the_scores_and_the_circuits_runs(run, flags):
+    flags = "--edges", 30, "--steps", 2, *flags
+    for sizes, n_reused in (("10", 0), ("10", 2), ("20", 1), ("10", 2)):
+        code, out, err = run(*flags, "--sizes", sizes, "--checkpoint", "c.jsonl")
+        assert (code, err.count("are reused")) == (0, n_reused), err
+        assert out == run(*flags, "--sizes", sizes)[1]

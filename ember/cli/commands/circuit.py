@@ -25,6 +25,7 @@ from ember.research import Circuit, Validation, find_circuit
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import families
 from ember.research.circuits.validation import sizes_of
+from ember.research.runner.checkpoint import digest
 
 _CURVE_WRITERS = {".json": "save", ".html": "to_html", ".csv": "to_csv"}
 
@@ -116,6 +117,15 @@ def _check_curves(args: argparse.Namespace) -> None:
             check_figure_path(path)
 
 
+def _checkpoint_of_runs(
+    args: argparse.Namespace, circuit: Circuit, sizes: list[int], held_out_pairs: object
+) -> Path:
+    """Running circuits is a second job. Its file is named by its settings, so those may change."""
+    scores = [circuit.scores[edge] for edge in circuit.edges]
+    settings = digest([scores, sizes, args.random, args.seed, held_out_pairs])
+    return Path(args.checkpoint.with_stem(f"{args.checkpoint.stem}.runs-{settings[:8]}"))
+
+
 def main(argv: list[str]) -> None:
     args = (parser := _parser()).parse_args(argv)
     rows = cases.given_rows(parser, args)
@@ -137,10 +147,13 @@ def main(argv: list[str]) -> None:
 
     kept = sorted({*range(len(rows))} - {*held})
     scoring, testing = pairs(kept), pairs(held) if held else {}
+    tested = [testing.get("clean"), testing.get("corrupt"), cases.answers_of(args, held)]
     args.answers = cases.answers_of(args, kept)
     circuit = find_circuit(model, **scoring, **parser.options(args, model))
     sizes = sorted({circuit.n_edges, *(others or sizes_of(graph, circuit.n_edges, None))})
     options: Json = {"progress": True, "scheduler": args.scheduler}
+    if args.checkpoint:
+        options["checkpoint"] = _checkpoint_of_runs(args, circuit, sizes, tested)
     try:
         if held:
             options |= {"sizes": sizes, "random": args.random, "seed": args.seed}
