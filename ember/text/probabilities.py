@@ -94,7 +94,7 @@ class Softmax:
         self._width, self._team, self._shifts = width, team, np.empty((len(self._rows), 2))
         self._given = _addresses(self._rows), self._shifts, width, _table(), team
         self._tokens = None if tokens is None else np.fromiter(tokens, np.int64)
-        #: From 1. Of equal logits, the lower id goes first.
+        #: Each token's rank, from 1. Of equal logits, the lower id goes first.
         self.ranks = np.zeros(len(self._rows), np.int64)
         if self._tokens is not None:
             assert self._tokens.shape == self.ranks.shape
@@ -144,7 +144,7 @@ class Softmax:
 
 
 def softmax(logits: Floats) -> Doubles:
-    """Of one row."""
+    """The log-probability of every token, from one row of logits."""
     [row] = Softmax([logits]).probabilities()
     return np.asarray(row)
 

@@ -101,7 +101,7 @@ class Draw(NamedTuple):
 
 
 def draw_tokens(draws: list[Draw], team: Team | None = None) -> list[int | None]:
-    """None for a row whose largest logit is not finite."""
+    """The token that each row gives, or None for a row whose largest logit is not finite."""
     failure, tokens = _kernels().Failure, _kernels().draw(draws, team)
     if failure.RULED_OUT in tokens:
         raise EmberError("the logit bias or a penalty rules out every token that is left")
