@@ -144,7 +144,7 @@ class Softmax:
 
 
 def softmax(logits: Floats) -> Doubles:
-    """The log-probability of every token, from one row of logits."""
+    """The probability of every token, from one row of logits."""
     [row] = Softmax([logits]).probabilities()
     return np.asarray(row)
 
