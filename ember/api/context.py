@@ -148,7 +148,8 @@ class Context:
             logits: Which of the ids get logits: "last" (the default), "all" or "none". Leave it out
                 with a `Batch`.
             experiment: Acts on these rows only. Its phase is "decode" if every sequence in the call
-                gets a single token after earlier ones, and otherwise "prefill".
+                gets a single token after earlier ones, and otherwise "prefill". Its positions must
+                count from 0, since the prompt's end and its roles are not known here.
 
         Returns:
             float32 logits, [rows that get logits, vocabulary], in the order in which the rows were

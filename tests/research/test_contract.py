@@ -244,6 +244,18 @@ def test_a_checkpoint_of_version_1_is_resumed(name, tmp_path, capsys):
     assert bits(resumed) == bits(first_call(name))
 
 
+def test_many_circuits_of_a_few_pairs_are_resumed(model, batches, tmp_path):
+    circuit = research.find_circuit(model, CLEAN, CORRUPT, metric=METRIC, steps=2)
+    sizes, path = range(0, 80, 2), tmp_path / "runs.checkpoint"
+    expected = [circuit.faithfulness(size) for size in sizes]
+    batches[:], batches.limit = [], 1
+    with pytest.raises(KeyboardInterrupt):
+        circuit.faithfulness(sizes, checkpoint=path)
+    batches[:], batches.limit = [], None
+    assert circuit.faithfulness(sizes, checkpoint=path) == expected
+    assert batches == [len(CLEAN)]  # The last eight circuits.
+
+
 def test_a_resumed_sweep_keeps_the_seed_that_it_drew(model, batches, tmp_path):
     batches.limit = 1
     with pytest.raises(KeyboardInterrupt):

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ember.formats.json_files import Json
+from ember.plan.values import Doubles
 from ember.research.circuits.graph import EdgeList, Graph
 from ember.research.circuits.pairs import Group, Pair, items_of
 from ember.research.circuits.patching import OnlyEdges
@@ -15,8 +15,14 @@ from ember.research.runner.declaration import job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
+# An item is one pair in this many circuits, for which the pair itself runs once. A checkpoint keeps
+# whole items, and the few pairs of a validation may all fit one batch.
+_ITEM_CIRCUITS = 32
 
-def _values(graph: Graph, circuits: list[EdgeList], work: Work) -> list[Json]:
+
+def _values(graph: Graph, every: list[EdgeList], work: Work) -> list[tuple[float, float, Doubles]]:
+    """Each pair's clean and corrupt metric, and its metric in the items' own circuits."""
+    circuits = every[work.items[0].kind]
     group = Group(work.model, work.data, (), graph.sites if circuits else ())
     pieces = Pieces(work.model)
     values = np.empty((len(work.items), len(circuits)))
@@ -29,8 +35,7 @@ def _values(graph: Graph, circuits: list[EdgeList], work: Work) -> list[Json]:
             edges.flat[listed] = True
             values[:, column] = group.corrupt_values_under(OnlyEdges(graph, pieces, group, edges))
         work.advance(len(work.items))
-    each = zip(group.clean_values, group.corrupt_values, values, strict=True)
-    return [{"clean": good, "corrupt": bad, "values": own} for good, bad, own in each]
+    return list(zip(group.clean_values, group.corrupt_values, values, strict=True))
 
 
 @job()
@@ -39,6 +44,16 @@ def run_circuits(run: Runner, graph: Graph, pairs: list[Pair], circuits: list[Ed
     run.recorded |= {"clean": [x.clean for x in pairs], "corrupt": [x.corrupt for x in pairs]}
     run.used(graph=None, circuits=circuits, pairs=None)
     run.record_metric("", [pair.measure for pair in pairs])
-    items = items_of(run.model, pairs, max(1, len(circuits)))
+    firsts = range(0, max(1, len(circuits)), _ITEM_CIRCUITS)
+    items = [
+        item._replace(kind=some)
+        for some in (slice(first, first + _ITEM_CIRCUITS) for first in firsts)
+        for item in items_of(run.model, pairs, max(1, len(circuits[some])))
+    ]
+    shapes = {"clean": [], "corrupt": [], "values": [len(circuits)]}
+    found = {name: run.full((len(pairs), *shape), 0.0) for name, shape in shapes.items()}
     stage = Stage(partial(_values, graph, circuits), "running circuits", "run", sharing=False)
-    return run.stacked(stage, items, {"clean": [], "corrupt": [], "values": [len(circuits)]})
+    for item, (good, bad, values) in run.each(stage, items, found):
+        found["clean"][item.number], found["corrupt"][item.number] = good, bad
+        found["values"][item.number, item.kind] = values
+    return found
