@@ -16,7 +16,7 @@ import sae_cases
 PRELUDE = """
 import faulthandler, mmap, os, resource, signal, sys
 from pathlib import Path
-import ember
+import ember, ember.api.access
 from ember.formats.mapped_file import MappedFile
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -86,7 +86,7 @@ def test_every_reader_of_a_file_that_is_cut_short(folder, seeing_files):
                 lambda: model.weights["output_norm.weight"],
                 lambda: model.weights.rows("token_embd.weight", [3]),
                 lambda: model.sha256,
-                lambda: ember.api.model.parts_of(model).file.metadata["tokenizer.ggml.tokens"],
+                lambda: ember.api.access.parts_of(model).file.metadata["tokenizer.ggml.tokens"],
             ],
             "lora/adapter_model.safetensors": [
                 lambda: tuned.run([1]), lambda: list(tuned.weights.values())
