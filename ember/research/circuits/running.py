@@ -15,8 +15,8 @@ from ember.research.runner.declaration import job
 from ember.research.runner.items import Work
 from ember.research.runner.runner import Arrays, Runner, Stage
 
-# An item is one pair in this many circuits, for which the pair itself runs once. A checkpoint keeps
-# whole items, and the few pairs of a validation may all fit one batch.
+# A checkpoint keeps whole batches, and the few pairs of a validation may all fit one. So with a
+# checkpoint, an item is one pair in this many circuits. Running the pair for each costs a tenth.
 _ITEM_CIRCUITS = 32
 
 
@@ -44,10 +44,11 @@ def run_circuits(run: Runner, graph: Graph, pairs: list[Pair], circuits: list[Ed
     run.recorded |= {"clean": [x.clean for x in pairs], "corrupt": [x.corrupt for x in pairs]}
     run.used(graph=None, circuits=circuits, pairs=None)
     run.record_metric("", [pair.measure for pair in pairs])
-    firsts = range(0, max(1, len(circuits)), _ITEM_CIRCUITS)
+    n_circuits = max(1, len(circuits))
+    size = _ITEM_CIRCUITS if run.checkpoint else n_circuits
     items = [
         item._replace(kind=some)
-        for some in (slice(first, first + _ITEM_CIRCUITS) for first in firsts)
+        for some in (slice(first, first + size) for first in range(0, n_circuits, size))
         for item in items_of(run.model, pairs, max(1, len(circuits[some])))
     ]
     shapes = {"clean": [], "corrupt": [], "values": [len(circuits)]}
