@@ -226,7 +226,7 @@ def test_the_version_is_the_wheels():
 def test_running_a_model_imports_nothing_heavy(tiny_file, run):
     script = f"import sys; {run}; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", script, tiny_file()], text=True)
-    assert not {"torch", "gguf", "huggingface_hub", "safetensors"} & set(modules.split())
+    assert not {"torch", "gguf", "hashlib", "huggingface_hub", "safetensors"} & {*modules.split()}
     unused = """api.adapters api.piece backends.reference display.views formats.sae.sae
         models.gemma4 models.projectors plan.ops.experts plan.ops.recurrences records.result_file
         plan.transforms.gradient plan.transforms.splice research runtime.variants api.context
@@ -236,7 +236,7 @@ def test_running_a_model_imports_nothing_heavy(tiny_file, run):
         experiments.snapshot formats.lora formats.prompt_fields formats.rows media.prepared
         records.manifest records.step_hashes records.trace audit cli.conversation
         cli.flags.edit cli.host experiments.reach runtime.stems text.regions text.turns
-        formats.ollama_store"""
+        formats.ollama_store plan.ops.kept"""
     for name in unused.split():
         assert importlib.import_module(f"ember.{name}").__name__ not in modules.split()
 

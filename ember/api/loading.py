@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from ember.formats.mapped_file import Stamp
 from ember.levels import choose_level
 from ember.models import build_plan
 from ember.plan.plan import Plan
+from ember.plan.values import HasFields
 from ember.records.identity import ModelIdentity
 from ember.version import ARITHMETIC_VERSION
 
@@ -103,8 +104,7 @@ class BackendOptions(NamedTuple):
         return lambda plan: offload(plan, layers, device, settings)
 
 
-@dataclass(frozen=True)
-class LoadedModel:
+class LoadedModel(HasFields):
     """Everything behind a `Model`: its file, its backend and its reader of prompts."""
 
     options: BackendOptions

@@ -27,7 +27,6 @@ from ember.backends.schedule import (
     results_of,
     without_sites,
 )
-from ember.plan.ops.kept import Keep
 from ember.plan.ops.linear import Quantize
 from ember.plan.ops.op import Op
 from ember.plan.ops.site import Given
@@ -89,8 +88,8 @@ def _needed(ops: list[Op], output: Value, request: Request) -> list[Task]:
     tasks = []
     for op in reversed(ops):
         extent = op.extent if isinstance(op, Look) else need.get(op.out, Extent.NONE)
-        if isinstance(op, Keep):
-            extent = Extent.CHOSEN if op.chosen_only else Extent.ALL
+        if rows := op.runs_unread():
+            extent = Extent.CHOSEN if rows == "chosen" else Extent.ALL
         if (op.out.state or op.carries) and (extent or request.keep_state):
             extent = Extent.ALL  # Any row may read what every earlier row wrote.
         if extent:

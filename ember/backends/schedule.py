@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -49,7 +48,6 @@ class Request(NamedTuple):
     eager_taps: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class Look(Op):
     """A value that the driver reads, or also writes if the pass `stops` there.
 

@@ -26,7 +26,7 @@ TYPES = ("auto", "f32", "f16", "bf16", "q8_0")
 
 _FILES = (".gguf", ".safetensors", ".bin", ".json")
 # After a repository's name comes a quantization, a type or a file.
-_HUB_TAG = re.compile(r"(UD-|i1-)?([IT]?Q|B?FP?|MXFP|NVFP)\d\w*|auto|.+\.gguf", re.IGNORECASE)
+_HUB_TAG = r"(?i)(UD-|i1-)?([IT]?Q|B?FP?|MXFP|NVFP)\d\w*|auto|.+\.gguf"
 
 Source = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ def _has_ollamas_form(source: str, name: HubName) -> bool:
     """Whether the name has a tag such as `latest` or `8b-q4_K_M` that ember has never fetched."""
     from ember.formats import hub
 
-    has_own_tag = name.file is not None and not _HUB_TAG.fullmatch(name.file)
+    has_own_tag = name.file is not None and not re.fullmatch(_HUB_TAG, name.file)
     return has_own_tag and source.count("/") == 1 and not hub.was_fetched(name)
 
 

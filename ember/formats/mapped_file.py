@@ -1,6 +1,5 @@
 """A file's bytes, mapped, with a check that they are still the same."""
 
-import hashlib
 import mmap
 import os
 import stat
@@ -69,8 +68,16 @@ class MappedFile:
             raise EmberError(f"{self.path} was cut short or could not be read: load it again")
 
 
+def hex_sha256(data: bytes | memoryview) -> str:
+    import hashlib  # It loads OpenSSL, which takes 3 ms, and a plain run hashes nothing.
+
+    return hashlib.sha256(data).hexdigest()
+
+
 def sha256_of(files: Iterable[MappedFile]) -> str:
     """The hash of these files' bytes, joined."""
+    import hashlib
+
     running = hashlib.sha256()
     for file in files:
         for start in range(0, len(file.data), _HASHED_AT_ONCE):
@@ -82,6 +89,8 @@ def sha256_of(files: Iterable[MappedFile]) -> str:
 
 def sha256_at(path: Path) -> str:
     """The hash of a file that is not mapped."""
+    import hashlib
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -5,7 +5,6 @@ or the whole way from the root, it has only `.../name`. Ember's cache, which is 
 record, notes where each file was. So a record that is moved alone still finds its files.
 """
 
-import hashlib
 import os
 import re
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import Any, Self, TypeVar
 
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 
 _WEIGHTS = (".safetensors", ".npz", ".pt")  # All such files have the same few names.
 CHECKPOINTS = "checkpoints"
@@ -98,11 +98,11 @@ def _notes_on(described: Json) -> Path:
     from ember.formats import hub
 
     key = ascii((described["path"], described["sha256"]))
-    return hub.cache_folder() / ".places" / hashlib.sha256(key.encode()).hexdigest()
+    return hub.cache_folder() / ".places" / hex_sha256(key.encode())
 
 
 def _stamp(file: Path) -> str:
-    return hashlib.sha256(b"%d %b" % (file.stat().st_mtime_ns, bytes(file))).hexdigest()[:16]
+    return hex_sha256(b"%d %b" % (file.stat().st_mtime_ns, bytes(file)))[:16]
 
 
 def _noted(described: Json) -> list[Path]:

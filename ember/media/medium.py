@@ -1,6 +1,5 @@
 """What an image and a clip have in common."""
 
-import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.metadata import Metadata
 from ember.formats.output import as_input
 from ember.formats.tensors import Floats
@@ -52,11 +52,11 @@ class Medium(ABC):
                 data = file.read(_MAX_FILE_BYTES)
         except OSError as error:
             raise EmberError(f"cannot read {path}: {error.strerror or error}") from error
-        self.sha256 = hashlib.sha256(data).hexdigest()
+        self.sha256 = hex_sha256(data)
         return data
 
     def _identify(self, values: NDArray[Any]) -> None:
-        self.sha256 = hashlib.sha256(f"{values.shape}".encode() + values.tobytes()).hexdigest()
+        self.sha256 = hex_sha256(f"{values.shape}".encode() + values.tobytes())
 
     @abstractmethod
     def _options(self) -> Json:

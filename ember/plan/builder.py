@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from decimal import Context, Decimal, localcontext
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,7 @@ from ember.plan.values import (
     Axis,
     Cache,
     Floats,
+    HasFields,
     Value,
     contents_of,
     flat,
@@ -45,8 +46,7 @@ if TYPE_CHECKING:
 _HALF_PI = Decimal("1.570796326794896619231321691639751")
 
 
-@dataclass(frozen=True)
-class Builder:
+class Builder(HasFields):
     """Records ops. Weights go by their GGUF names, less `.weight` and a layer's `blk.N.`.
 
     In an encoder they also lack the `v.` or `a.` that all but the projector's `mm.` names have.

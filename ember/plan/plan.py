@@ -17,7 +17,7 @@ from ember.plan.ops.op import Op
 from ember.plan.ops.site import AtSite, Given
 from ember.plan.recent import Recent
 from ember.plan.sites import EMBEDDING, FIRST, Site
-from ember.plan.values import Cache, Floats, Recurrence, Value
+from ember.plan.values import Cache, Floats, HasFields, Recurrence, Value
 
 if TYPE_CHECKING:
     from ember.formats.lora.adapter import Adapter
@@ -60,8 +60,7 @@ def context_advice(info: ModelInfo, limit: int) -> str:
     return _WHY_SHORT.get(info.architecture, "") if limit == info.context_length else ""
 
 
-@dataclass(frozen=True, eq=False)
-class Plan:
+class Plan(HasFields):
     """Each value is made by one op, and never changes. `output` is a language model's logits."""
 
     info: ModelInfo

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,16 +27,29 @@ KEYS = Axis("key", None)
 STREAM = "stream"
 
 
-@dataclass(frozen=True, eq=False)
-class Cache:
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class HasFields:
+    """Makes each subclass a dataclass, which only the type checker holds frozen.
+
+    Freezing at run time would add 3 ms to every start, and slow the building of plans.
+    """
+
+    def __init_subclass__(cls, kw_only: bool = False) -> None:
+        if cls.__annotations__:
+            dataclass(eq=False, repr=False, kw_only=kw_only)(cls)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+
+class Cache(HasFields):
     """The state of one attention layer: its keys and values. Several layers may read it."""
 
     n_kv_heads: int
     head_dim: int
 
 
-@dataclass(frozen=True, eq=False)
-class Recurrence:
+class Recurrence(HasFields):
     """A state of fixed size, which one op carries from row to row. It starts as zeros."""
 
     n_matrices: int
@@ -48,8 +61,7 @@ class Recurrence:
         return self.n_matrices, self.n_rows, self.n_columns
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
+class Value(HasFields):
     """An array with one row for each token of a pass. `axes` are those of one row.
 
     A value with a `state` has no rows: it stands for the contents of that cache at one point of the

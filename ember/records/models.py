@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from pathlib import Path, PurePath
 from ember.convert.sources import describe_origin, ollama_name, source_of
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.plan.plan import ModelInfo
 from ember.plan.sites import Site
 from ember.text.tokenizer import Tokenizer
@@ -111,7 +111,7 @@ def vocabulary_sha256(tokenizer: Tokenizer) -> str:
     """Hash the ordinary tokens' ids and bytes. Converters may differ in the other tokens."""
     ids = tokenizer.ordinary_ids()
     pieces = [piece.hex() for piece in tokenizer.token_bytes(ids)]
-    return hashlib.sha256(json.dumps([ids, pieces]).encode()).hexdigest()
+    return hex_sha256(json.dumps([ids, pieces]).encode())
 
 
 class Spellings:

@@ -4,9 +4,8 @@ A cached row is the one that a new call would compute if it and all the rows bef
 same tokens and the same marks.
 """
 
-from hashlib import sha256
-
 from ember.experiments.protocol import Phase
+from ember.formats.mapped_file import hex_sha256
 from ember.plan.sites import EMBEDDING
 from ember.readings import reading_version
 from ember.runtime.call import Call
@@ -32,7 +31,7 @@ def marks_of(call: Call, span: Span, phase: Phase) -> list[int]:
 
 
 def _mark(edits: list[str]) -> int:
-    digest = sha256(repr((reading_version(), edits)).encode()).digest()
+    digest = bytes.fromhex(hex_sha256(repr((reading_version(), edits)).encode()))
     return 1 + (int.from_bytes(digest[:8]) >> 2)  # It is positive, and fits an int64.
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import math
 import os
 import random
@@ -23,6 +22,7 @@ from ember.errors import (
     require_instance,
     whole_number,
 )
+from ember.formats.mapped_file import hex_sha256
 from ember.row_tokens import GivenRows, RowToken, count_repeats
 from ember.text.grammars import Constraint, JsonSchema, Regex, checked_regex, checked_schema
 from ember.text.sampler_steps import (
@@ -240,7 +240,7 @@ def _meaning(token: int) -> Hashable:
 
 def _derived(chain: SamplerChain, key: object) -> SamplerChain:
     # With seed + repeat, batches of the seeds 1 and 2 would share most of their draws.
-    digest = hashlib.sha256(f"{chain.seed} {key}".encode()).digest()
+    digest = bytes.fromhex(hex_sha256(f"{chain.seed} {key}".encode()))
     return with_one_seed(chain, int.from_bytes(digest[:6]))
 
 
@@ -258,9 +258,7 @@ def chains_for(
     if not isinstance(chain, SamplerChain) or chain.seed is None or chain._keeps_seed:
         return chains
     if samples > 1:
-        hashes = (
-            hashlib.sha256(np.array(ids, "<i8").data).hexdigest() for ids in prompts[::samples]
-        )
+        hashes = (hex_sha256(np.array(ids, "<i8").data) for ids in prompts[::samples])
         each = [own for own in hashes for _ in range(samples)]
         return [_derived(chain, key) for key in zip(each, count_repeats(each), strict=True)]
     meanings = {id(ids): ids for ids in prompts}  # A prompt's samples are one list.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
 import os
 import threading
@@ -22,6 +21,7 @@ from ember.errors import EmberError, as_path, check_ids, flag, optional_flag
 from ember.formats.encoders import build_encoder, prefixes_first_only, swallows_spaces
 from ember.formats.gguf_reader import GGUFFile, open_gguf
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.recorded_paths import recorded_path
 from ember.formats.vocabulary import (
     CARRIED_KEY,
@@ -127,7 +127,7 @@ class Tokenizer:
         """
         keys = json.dumps(dict(self._vocabulary.keys), sort_keys=True)
         carried = self._carried() if self._is_carried else b""
-        return hashlib.sha256(keys.encode() + carried).hexdigest()
+        return hex_sha256(keys.encode() + carried)
 
     @property
     def bos_id(self) -> int | None:

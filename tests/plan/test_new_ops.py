@@ -1,7 +1,5 @@
 """A definition can bring its own op and its own site, and nothing else needs to know of them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 from helpers import assert_same_bits
@@ -14,7 +12,6 @@ from ember.plan.ops.op import Kernel, Op
 from ember.plan.values import like
 
 
-@dataclass(frozen=True, eq=False)
 class Triple(Op):
     def reference(self, rows, *inputs):
         return 3 * inputs[0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -14,6 +13,7 @@ from ember.backends.capacity import default_threads, inherited_openmp
 from ember.backends.openmp import loading_openmp, requested_threads
 from ember.errors import EmberError, whole_number
 from ember.levels import compiled
+from ember.plan.values import HasFields
 
 if TYPE_CHECKING:
     from ember._kernels import Program, Team
@@ -26,8 +26,7 @@ _MAX_THREADS = 1024
 _openmp_process = os.getpid() if _cpu.OPENMP and not inherited_openmp() else 0
 
 
-@dataclass(frozen=True)
-class Kernels:
+class Kernels(HasFields):
     """The compiled modules of one level."""
 
     level: str

@@ -23,7 +23,6 @@ class Vectors:
         return int(np.diff(self.starts).max())
 
 
-@dataclass(frozen=True, eq=False)
 class Along(Op):
     """A row's dot product with each vector of its position, and then zeros up to `most`."""
 

@@ -5,7 +5,7 @@ When no site stands between them, the last three fuse into one op, which stores 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -47,7 +47,6 @@ class Store(Op):
         return Kernel("store", cache=cache, group=cache.head_dim)
 
 
-@dataclass(frozen=True, eq=False)
 class Attention(Op):
     """A row sees its sequence's last `window` positions, its own included; with 0, all so far.
 

@@ -1,6 +1,5 @@
 """Attention to chosen blocks of positions only. The choice is a constant in a backward pass."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,6 @@ class ScoresOfBlocks(Scores):
         return super().backward(recorder, recorder.record(kept))
 
 
-@dataclass(frozen=True, eq=False)
 class DropGradient(Op):
     """The scores' gradient, with 0 for a dropped key, whose score is a constant."""
 

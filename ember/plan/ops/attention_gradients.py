@@ -1,6 +1,6 @@
 """The ops of attention's backward pass. Each sequence must lie whole in the pass."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar
 
 import numpy as np
@@ -11,7 +11,6 @@ from ember.plan.ops.op import Kernel, Op
 from ember.plan.values import Cache, Doubles, Rows
 
 
-@dataclass(frozen=True, eq=False)
 class _OverSequence(Op):
     """`cache` gives only the shape of the keys and values, which are read as rows of the pass."""
 
@@ -70,7 +69,6 @@ class SoftmaxGradient(_OverSequence):
         return out
 
 
-@dataclass(frozen=True, eq=False)
 class CapGradient(_OverSequence):
     """The gradient before the soft cap, from the scores before it and the gradient after it."""
 
@@ -87,7 +85,6 @@ class CapGradient(_OverSequence):
         return out
 
 
-@dataclass(frozen=True, eq=False)
 class RelativeGradient(_OverSequence):
     """The gradient of the terms, or without `distances` of the sinks, from that of the scores.
 

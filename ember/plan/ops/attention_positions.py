@@ -1,6 +1,5 @@
 """What tells positions apart in attention without RoPE: a bias by distance, and a growing scale."""
 
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -34,7 +33,6 @@ class Distances(NamedTuple):
         return np.pad(near, ((0, 0), (n_keys - near.shape[1], 0)))
 
 
-@dataclass(frozen=True, eq=False)
 class LogScale(Op):
     """Each value of a row is 1 + alpha * ln max(1, (position + 1) / floor)."""
 

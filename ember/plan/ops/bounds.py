@@ -1,7 +1,6 @@
 """Bounds on the length of a head, and on the two factors of a neuron."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Shorten(Op):
     """Each `group` values times min(1, limit / (their length + eps))."""
 
@@ -43,7 +41,6 @@ class Shorten(Op):
         return Kernel("shorten", group=self.group, constant=self.limit, cap=self.eps)
 
 
-@dataclass(frozen=True, eq=False)
 class ShortenGradient(Op):
     """Reads the input and the output's gradient. With `frozen`, the factor is a constant."""
 

@@ -1,7 +1,6 @@
 """What an experiment changed at a site, and adding that to another value."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Change(Op):
     """The first input less the second. It is 0 wherever they agree, even if they are not finite."""
 

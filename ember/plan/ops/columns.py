@@ -1,7 +1,6 @@
 """Taking a part of each row, and joining rows."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Indices, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Columns(Op):
     """A copy of each row from column `start` on, as wide as `out`."""
 
@@ -38,7 +36,6 @@ class Join(Op):
         return Kernel("join")
 
 
-@dataclass(frozen=True, eq=False)
 class PickHeads(Op):
     """Head i is the input's head `heads[i]`, or zeros if that is -1. No head is picked twice."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +86,6 @@ FORMULAS = {each.name: each for each in (ADD, MULTIPLY, SCALE, SILU, GELU, EXACT
 _RESIDUAL_ADDS = {"after_attention": "attn_residual_add", "after_mlp": "mlp_residual_add"}
 
 
-@dataclass(frozen=True, eq=False)
 class Elementwise(Op):
     formula: Formula
     constant: float = 0.0

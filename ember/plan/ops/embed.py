@@ -1,6 +1,5 @@
 """Looking up embeddings."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -10,7 +9,6 @@ from ember.plan.ops.op import Kernel, Op, Stages
 from ember.plan.values import Doubles, Rows
 
 
-@dataclass(frozen=True, eq=False)
 class Embed(Op):
     """A row of `table`."""
 

@@ -4,7 +4,6 @@ A pair is a row and one of the experts that it uses. Pairs are sorted by expert,
 expert's matrix is read once. The last input of each op is the table that `SortPairs` makes.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ember.formats.tensors import Tensor
@@ -30,7 +29,6 @@ class Stack(NamedTuple):
         return self.rows.rows(expert * self.stride, expert * self.stride + self.n_rows)
 
 
-@dataclass(frozen=True, eq=False)
 class SortPairs(Op):
     """Makes the table of the pairs whose expert's weight is not 0, or of all pairs."""
 
@@ -52,7 +50,6 @@ class Gather(Op):
         return Kernel(name, offset=bool(self.inputs[0].slots))
 
 
-@dataclass(frozen=True, eq=False)
 class PairMatmul(Op):
     """Each pair's row times its expert's matrix, as in Linear or, `backwards`, Transposed."""
 

@@ -1,7 +1,6 @@
 """A mixture of experts, and its gradients. Lowering turns each into the ops of expert_steps.py."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,6 @@ def _apply(pairs: Pairs, formula: Formula, *inputs: Value, constant: float = 0) 
     return pairs.record(Elementwise(inputs, like(inputs[0]), formula, constant))
 
 
-@dataclass(frozen=True, eq=False)
 class Experts(Op):
     """The sum over experts of weight * down(activation(gate(x)) * up(x)), of x and the weights.
 
@@ -80,7 +78,6 @@ class Experts(Op):
         yield weights, recorder.record(WeightsGradient(inputs, like(weights), self, is_shown))
 
 
-@dataclass(frozen=True, eq=False)
 class InputGradient(Op):
     """The gradient of a mixture's input, from x, the weights and the result's gradient.
 
@@ -123,7 +120,6 @@ class InputGradient(Op):
         return pairs.ops
 
 
-@dataclass(frozen=True, eq=False)
 class WeightsGradient(Op):
     """The gradient of the experts' weights: each expert's result, dotted with the gradient.
 

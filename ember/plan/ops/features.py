@@ -1,7 +1,5 @@
 """Choosing a sparse autoencoder's active features, and decoding them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ember.plan.ops.linear import Transposed
@@ -33,7 +31,6 @@ class _Choice(Op):
         ]
 
 
-@dataclass(frozen=True, eq=False)
 class Threshold(_Choice):
     """The first input where it is positive and the second is above its threshold, and else 0."""
 
@@ -49,7 +46,6 @@ class Threshold(_Choice):
         return Kernel("threshold", weight=self.thresholds)
 
 
-@dataclass(frozen=True, eq=False)
 class TopK(_Choice):
     """Keeps the `k` largest positive values of each `group`, or the `k` largest `by_magnitude`.
 
@@ -70,7 +66,6 @@ class TopK(_Choice):
         return Kernel(name, group=self.group, window=self.k)
 
 
-@dataclass(frozen=True, eq=False)
 class SignedThreshold(_Choice):
     """The input where it is above its threshold, even if it is negative, and else 0."""
 
@@ -85,7 +80,6 @@ class SignedThreshold(_Choice):
         return Kernel("signed_threshold", weight=self.thresholds)
 
 
-@dataclass(frozen=True, eq=False)
 class SignedTopK(_Choice):
     """Keeps the `k` largest values of a row, even negative ones. Ties and NaN are as in TopK."""
 

@@ -1,12 +1,9 @@
 """Multiplying each value of a row by a weight of its own."""
 
-from dataclasses import dataclass
-
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Gain(Op):
     """What is left of an RMS norm once its input has been divided by its size."""
 

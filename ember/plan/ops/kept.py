@@ -1,7 +1,6 @@
 """Copying a value to its row's record on a tape, and back from there in a later pass."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -35,7 +34,6 @@ class Slot(NamedTuple):
         return rows
 
 
-@dataclass(frozen=True, eq=False)
 class Keep(Op):
     """Writes its input to the records. It is run although nothing reads `out`, which is empty."""
 
@@ -43,6 +41,9 @@ class Keep(Op):
     chosen_only: bool
 
     cpu_only = True
+
+    def runs_unread(self) -> Literal["all", "chosen"]:
+        return "chosen" if self.chosen_only else "all"
 
     def reference(self, rows: Rows, *inputs: Doubles) -> Doubles:
         assert rows.kept is not None
@@ -56,7 +57,6 @@ class Keep(Op):
         return _kernel("keep", self.inputs[0], self.slot)
 
 
-@dataclass(frozen=True, eq=False)
 class Recall(Op):
     """Reads `out` from the records. Many rows may read one record."""
 

@@ -1,7 +1,7 @@
 """Multiplying by a matrix of weights."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -14,7 +14,6 @@ from ember.plan.values import Doubles, Floats, Indices, Rows, Value, flat
 _VALUES_AT_ONCE = 1 << 22  # of a matrix: 32 MB as float64
 
 
-@dataclass(frozen=True, eq=False)
 class Linear(Op):
     """x times the transpose of `weight`, plus `bias`."""
 
@@ -74,7 +73,6 @@ class Linear(Op):
         return name, "MatMulQ8_0" if self.weight.type.name == "Q8_0" else "MatMul"
 
 
-@dataclass(frozen=True, eq=False)
 class Transposed(Op):
     """x times `weight` as it is stored. This op and Linear are each other's backward pass."""
 

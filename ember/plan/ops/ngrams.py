@@ -1,7 +1,6 @@
 """Looking up the embeddings of hashed n-grams, and the root that gates them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -33,7 +32,6 @@ class Root(Elementwise):
     cpu_only = True
 
 
-@dataclass(frozen=True, eq=False)
 class EmbedNgrams(Op):
     """A row of `table` for each head. The heads are shared evenly among the orders from 2 to N.
 

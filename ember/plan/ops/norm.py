@@ -1,14 +1,11 @@
 """RMS norm and LayerNorm."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Norm(Op):
     """RMS norm over each `group` values. Centered first, over the whole row, it is LayerNorm."""
 
@@ -63,7 +60,6 @@ class Norm(Op):
         return self.weight_label or nameless, "RmsNorm"
 
 
-@dataclass(frozen=True, eq=False)
 class NormGradient(Op):
     """Reads a norm's input and its output's gradient. With `frozen`, the scale is a constant."""
 

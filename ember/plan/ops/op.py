@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.tensors import Tensor
-from ember.plan.values import Cache, Doubles, Floats, Indices, Recurrence, Rows, Value
+from ember.plan.values import Cache, Doubles, Floats, HasFields, Indices, Recurrence, Rows, Value
 
 #: What a trace calls the ops of these GGUF weights. Readers of ember 0.1's traces expect the names.
 TRACE_NAMES = {
@@ -87,9 +87,8 @@ class Recorder(Protocol):
 Shares = Iterable[tuple[Value, Value]]
 
 
-@dataclass(frozen=True, eq=False)
-class Op:
-    """Makes the value `out` of its `inputs`."""
+class Op(HasFields):
+    """Makes the value `out` of its `inputs`. A subclass declares any further fields."""
 
     inputs: tuple[Value, ...]
     out: Value
@@ -169,6 +168,10 @@ class Op:
     def steps(self) -> list[Op]:
         """The ops that do this op's work in turn, if it has no one kernel. The last makes `out`."""
         return []
+
+    def runs_unread(self) -> Literal["all", "chosen"] | None:
+        """The rows for which the op must run although nothing reads `out`, if there are any."""
+        return None
 
     def wants_blocks(self) -> bool:
         """Whether the kernel reads its first input quantized."""

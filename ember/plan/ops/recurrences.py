@@ -1,7 +1,6 @@
 """Ops that carry a state from each row of a sequence to the next, and their gradients."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ def _sequences(rows: Rows) -> Iterator[tuple[int, NDArray[np.intp]]]:
         yield sequence, np.flatnonzero(rows.sequences == sequence)
 
 
-@dataclass(frozen=True, eq=False)
 class Convolve(Op):
     """A causal convolution of each column by itself, with the weights `taps`, [taps, width].
 
@@ -51,7 +49,6 @@ class Convolve(Op):
         return 2 * self.taps.size * len(positions)
 
 
-@dataclass(frozen=True, eq=False)
 class ConvolveGradient(Op):
     """Convolve's gradient: the convolution from the end of each sequence to its start."""
 
@@ -72,7 +69,6 @@ class ConvolveGradient(Op):
         return Kernel("convolve", weight=self.taps, window=-len(self.taps))
 
 
-@dataclass(frozen=True, eq=False)
 class DeltaRule(Op):
     """The gated delta rule. A row of the input holds the queries, keys, values, betas and decays.
 
@@ -135,7 +131,6 @@ def _outer(columns: Doubles, rows: Doubles) -> Any:
     return columns[:, :, None] * rows[:, None, :]
 
 
-@dataclass(frozen=True, eq=False)
 class DeltaRuleGradient(Op):
     """Reads the rule's input and its output's gradient. A sequence must lie whole in the pass."""
 
@@ -179,7 +174,6 @@ class DeltaRuleGradient(Op):
         return self.forward.kernel()._replace(name="delta_rule_gradient")
 
 
-@dataclass(frozen=True, eq=False)
 class Decay(Op):
     """exp(rate * softplus(x + bias)). With a gradient as second input, it is the backward op."""
 

@@ -1,7 +1,6 @@
 """The shifts and scalings with which a sparse autoencoder prepares its input, and undoes that."""
 
 from collections.abc import Container
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Affine(Op):
     """x * factors + offsets, with one of each for every column."""
 
@@ -54,7 +52,6 @@ class Center(Op):
         return Kernel("center")
 
 
-@dataclass(frozen=True, eq=False)
 class _BySpread(Op):
     """A row's spread is the root of its sum of squares over `count`."""
 
@@ -72,7 +69,6 @@ class _BySpread(Op):
         return np.where(self.spread(x) == 0, 0, x / (self.count * self.spread(x)))
 
 
-@dataclass(frozen=True, eq=False)
 class OverSpread(_BySpread):
     """x / (the spread of x + eps). Unlike a norm's, this eps is outside the root."""
 
@@ -114,7 +110,6 @@ class TimesSpread(_BySpread):
         return Kernel("times_spread", group=self.count)
 
 
-@dataclass(frozen=True, eq=False)
 class OverSpreadGradient(_BySpread):
     """Reads the output's gradient and the input. With `frozen`, the spread is a constant."""
 

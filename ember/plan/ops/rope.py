@@ -1,6 +1,5 @@
 """Rotary position embeddings."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -11,7 +10,6 @@ from ember.plan.values import Doubles, Floats, Rows, Value, like
 Pairing = Literal["adjacent", "halves"]
 
 
-@dataclass(frozen=True, eq=False)
 class Angles(Op):
     """The cosines, then the sines, of position times `quarter_turns` times pi / 2.
 
@@ -39,7 +37,6 @@ class Angles(Op):
         )
 
 
-@dataclass(frozen=True, eq=False)
 class Rope(Op):
     """Turns each head's pairs, (2i, 2i + 1) or (i, i + half), by its second input's angles.
 

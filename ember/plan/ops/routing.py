@@ -1,7 +1,5 @@
 """Choosing experts from a router's logits."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,7 +8,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares
 from ember.plan.values import Doubles, Floats, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Choose(Op):
     """The softmax of the logits for the `count` largest of them, and 0 for the others.
 
@@ -52,7 +49,6 @@ class Choose(Op):
         return Kernel("choose", group=self.count, offset=self.normalized)
 
 
-@dataclass(frozen=True, eq=False)
 class ChooseBySigmoid(Choose):
     """Sigmoids in place of the softmax, each divided by their sum plus `eps`.
 
@@ -78,7 +74,6 @@ class ChooseBySigmoid(Choose):
         return super().kernel()._replace(bias=self.bias, constant=self.eps)
 
 
-@dataclass(frozen=True, eq=False)
 class ChooseGradient(Op):
     """The gradient of a router's logits, from those logits and the weights' gradient."""
 

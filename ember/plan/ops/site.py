@@ -1,13 +1,10 @@
 """The ops at which a plan meets its caller."""
 
-from dataclasses import dataclass
-
 from ember.plan.ops.op import Op, Recorder, Shares
 from ember.plan.sites import Site
 from ember.plan.values import Doubles, Rows, Value
 
 
-@dataclass(frozen=True, eq=False)
 class AtSite(Op):
     """`out` is the input as any experiment leaves it, with the axes that the site shows."""
 
@@ -25,7 +22,6 @@ class AtSite(Op):
         return direction
 
 
-@dataclass(frozen=True, eq=False)
 class Given(Op):
     """A site's value, which the caller supplies."""
 

@@ -4,7 +4,6 @@ The three are each other's gradients. Under relp neither factor's gradient is ha
 are gates, as attention's are.
 """
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +12,6 @@ from ember.plan.ops.op import Kernel, Op, Recorder, Shares, Stages
 from ember.plan.values import Doubles, Floats, Indices, Rows, Value, like
 
 
-@dataclass(frozen=True, eq=False)
 class Constant(Op):
     """The same values in every row."""
 

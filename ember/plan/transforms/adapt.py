@@ -1,6 +1,6 @@
 """A plan with a LoRA adapter: W x becomes W x + factor * up (down x), and W stays as it is."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from ember.errors import EmberError
 from ember.formats.lora.adapter import EMBEDDING, HEAD, Adapter, Update, stored_as
@@ -16,7 +16,6 @@ from ember.plan.values import Value, flat, like
 _LARGEST_FACTOR = 1e30
 
 
-@dataclass(frozen=True, eq=False)
 class _LowRank(Linear):
     """One of an update's two matrices. It has no `name`, since it is none of the model's own."""
 

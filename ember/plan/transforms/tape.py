@@ -1,6 +1,6 @@
 """Parts a plan with gradients into a forward pass that keeps values, and later backward passes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ember.plan.ops.attention import Attention
@@ -19,8 +19,7 @@ def recalled(site: Site) -> Site:
     return Site(f"{site} recalled")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Taping(Plan):
+class Taping(Plan, kw_only=True):
     """A forward plan that writes a record for each row."""
 
     #: The plan that it was made of.
