@@ -178,7 +178,7 @@ CASES = [
     Case("estimates_of_pairs", 2, 1200),
     Case("estimates_of_pairs", 20, 1400),
     Case("circuit", 2, 600),
-    Case("circuit", 16, 1500),
+    Case("circuit", 16, 1250),
     Case("circuit", 16, 300, fits=False),
     Case("circuit_files", 2, 200),
     Case("circuit_files", 16, 1000),

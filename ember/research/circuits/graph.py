@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from ember import EmberError, Model, ModelInfo, Site
 from ember.api.access import require_one_stream
-from ember.display.tables import largest
 from ember.errors import whole_number
 from ember.plan.values import Doubles
 from ember.research.site_measures import is_function_of
@@ -255,9 +254,13 @@ class Graph:
         return np.argwhere(edges)[np.argsort(-np.abs(scores[edges]), kind="stable")]
 
     def largest(self, scores: Doubles, count: int) -> EdgeSet:
+        """The `count` largest edges. `display.tables.largest` would hold two more copies of all."""
+        sizes = -np.abs(scores[self.all_edges])
+        # Only those that reach the last place need sorting.
+        last = np.partition(sizes, count - 1)[count - 1] if 0 < count < len(sizes) else np.inf
+        order = (near := np.flatnonzero(~(sizes > last)))[np.argsort(sizes[near], kind="stable")]
         edges = np.zeros_like(self.all_edges)
-        best = largest(scores[self.all_edges], count)
-        edges.flat[np.flatnonzero(self.all_edges)[best]] = True
+        edges.flat[np.flatnonzero(self.all_edges)[order[:count]]] = True
         return edges
 
     def joined(self, turns: NDArray[T], never: int) -> NDArray[T]:
