@@ -23,6 +23,7 @@ from ember.convert.sources import hub_name
 from ember.errors import EmberError, check_ids, one_of, optional_flag, warn
 from ember.experiments import AnyExperiment, Job
 from ember.formats.json_files import Json, entry_for
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.vocabulary import TokenType
 from ember.readings import READING_VERSION
 from ember.text.contents import role_of, with_system_as_user
@@ -157,7 +158,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """Names the harness's cache of templated requests, so it covers all that shapes them."""
         deciding = [self._model.sha256, self._variables, READING_VERSION]
         shaping = json.dumps(deciding, sort_keys=True, default=repr)
-        return f"ember-{hashlib.sha256(shaping.encode()).hexdigest()[:16]}"
+        return f"ember-{hex_sha256(shaping.encode())[:16]}"
 
     def get_model_info(self) -> Json:
         """The harness adds this to the `config` of its results."""
@@ -182,7 +183,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         deciding += [tokenizer["rules_version"], tokenizer.get("bos")]
         deciding += [adapter.fingerprint for adapter in self._model.adapters]
         deciding += [sae.sha256 for sae in self._model.saes]
-        own = hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+        own = hex_sha256(json.dumps(deciding).encode())
         n_answers = len(stored) - (_CACHE_KEY in stored)
         if n_answers and stored.get(_CACHE_KEY) != own:
             raise EmberError(

@@ -4,7 +4,6 @@ A file is never converted over. A later converter writes beside it, so that a re
 on the earlier file can still be replayed.
 """
 
-import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +16,7 @@ from ember.errors import EmberError
 from ember.formats import hub
 from ember.formats.hub_names import HubName
 from ember.formats.json_files import Json, read_json, write_json
-from ember.formats.mapped_file import sha256_at
+from ember.formats.mapped_file import hex_sha256, sha256_at
 
 if TYPE_CHECKING:
     from ember.convert.checkpoint import Checkpoint
@@ -82,7 +81,7 @@ def _home(source: HubName | Path) -> Path:
     folder = source.resolve()
     stats = [(str(file), file.stat()) for file in inputs_in(folder)]
     stamps = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-    key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]
+    key = hex_sha256(repr(stamps).encode())[:16]
     return hub.cache_folder() / ".folders" / f"{folder.name}@{key}"
 
 

@@ -4,7 +4,6 @@ Whatever ember knows about a built-in experiment beyond the public protocol is h
 """
 
 import copy
-import hashlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from ember.experiments.reach import bound, require_positions
 from ember.experiments.where import Old, last_to_first
 from ember.experiments.zero_layer_output import ZeroLayerOutput
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.plan.plan import Plan
 from ember.plan.sites import FIRST, LOGIT_STAGES, Site
 from ember.plan.values import Floats
@@ -214,7 +214,7 @@ class _EditsActor(Actor):
             if edit.site.stage not in LOGIT_STAGES and (own := edit._for(int(event.sequences[0]))):
                 if own not in self._digests:
                     described = json.dumps(own._mark()).encode()
-                    self._digests[own] = hashlib.sha256(described).hexdigest()
+                    self._digests[own] = hex_sha256(described)
                 rows, listed = own._listed_rows(event).tolist(), own._as_listed(event)
                 yield from ((row, f"{self._digests[own]} at {listed[row]}") for row in rows)
 

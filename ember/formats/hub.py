@@ -4,7 +4,6 @@ That cache moves a branch on whenever any file of it is fetched. So ember notes 
 each name first gave, its pin, and keeps to it for as long as the file is in the cache.
 """
 
-import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from ember.formats.hub_names import (
     with_quantization,
 )
 from ember.formats.json_files import read_json, write_json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.remote_header import remote_header
 
 HeaderCheck = Callable[[GGUFFile], None]
@@ -160,7 +160,7 @@ def _file_for_tag(name: HubName, projector: bool) -> str:
 def _pin_path(name: HubName, projector: bool) -> Path:
     is_tag = not is_gguf(str(name.file))
     key = f"{name.revision}:{str(name.file).upper()}:{projector}" if is_tag else str(name)
-    return cache_folder() / name.repo / "pins" / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
+    return cache_folder() / name.repo / "pins" / f"{hex_sha256(key.encode())}.json"
 
 
 def _gave(name: HubName, projector: bool = False) -> str:

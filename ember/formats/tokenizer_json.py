@@ -1,6 +1,5 @@
 """Reads a Hugging Face tokenizer.json into GGUF's terms."""
 
-import hashlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ import tokenizers
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.output import as_input
 from ember.formats.vocabulary import (
     NO_EOS,
@@ -154,4 +154,4 @@ def read_tokenizer_json(
         if (i := added["id"]) < vocab_size:
             tokens[i] = added["content"]
             types[i] = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-    return TokenizerJson(path, hashlib.sha256(content).hexdigest(), encoder, spec, tokens, types)
+    return TokenizerJson(path, hex_sha256(content), encoder, spec, tokens, types)

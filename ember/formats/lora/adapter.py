@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json
-from ember.formats.mapped_file import MappedFile, sha256_of
+from ember.formats.mapped_file import MappedFile, hex_sha256, sha256_of
 from ember.formats.recorded_paths import recorded_path
 from ember.formats.tensors import Tensor
 
@@ -113,7 +112,7 @@ class Adapter:
     def fingerprint(self) -> str:
         """A hash of its files and its strength: all that can change a result."""
         deciding = [self.sha256, self.config_sha256, self.strength]
-        return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+        return hex_sha256(json.dumps(deciding).encode())
 
     def describe(self) -> Json:
         """The adapter's path, hashes and strength, as manifests and extractions record them."""

@@ -1,6 +1,5 @@
 """PEFT's adapter_config.json. A setting that ember does not honour is refused by name."""
 
-import hashlib
 import json
 import math
 import re
@@ -9,6 +8,7 @@ from typing import Any
 
 from ember.errors import EmberError, finite_number, flag, whole_number
 from ember.formats.json_files import read_json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.output import as_input
 
 CONFIG_NAME, WEIGHTS_NAME = "adapter_config.json", "adapter_model.safetensors"
@@ -47,7 +47,7 @@ class PeftConfig:
     def __init__(self, path: Path) -> None:
         self.path, self._keys = path, read_json(as_input(path))
         # The keys are hashed unsorted, since the first pattern that fits a module wins.
-        self.sha256 = hashlib.sha256(json.dumps(self._keys).encode()).hexdigest()
+        self.sha256 = hex_sha256(json.dumps(self._keys).encode())
         if not self._keys.get("peft_type"):
             raise EmberError(f"{path} has no peft_type, so it is not PEFT's")
         for key in sorted(self._keys, key=lambda key: key != "peft_type"):

@@ -1,6 +1,5 @@
 """Writes a dictionary that a user holds as arrays into a folder in SAELens's format."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from safetensors.numpy import save
 from ember.errors import EmberError, optional_flag, whole_number
 from ember.formats import hub
 from ember.formats.json_files import Json, read_json, write_json
-from ember.formats.mapped_file import sha256_at
+from ember.formats.mapped_file import hex_sha256, sha256_at
 from ember.formats.output import whole_file
 from ember.formats.tensors import Floats, as_array
 
@@ -71,9 +70,9 @@ def write_folder(tensors: dict[str, Floats], settings: Json, folder: Path | None
     That folder is named by the contents.
     """
     data = save(tensors)
-    sha256 = hashlib.sha256(data).hexdigest()
+    sha256 = hex_sha256(data)
     if folder is None:
-        name = hashlib.sha256(json.dumps([sha256, settings]).encode()).hexdigest()[:16]
+        name = hex_sha256(json.dumps([sha256, settings]).encode())[:16]
         folder = hub.cache_folder() / "saes" / name
     weights, beside = folder / _WEIGHTS, folder / _SETTINGS
     is_other = beside.is_file() and read_json(beside) != settings

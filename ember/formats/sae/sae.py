@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -17,7 +16,7 @@ from numpy.typing import ArrayLike
 from ember.errors import EmberError, as_path, indices_in, is_many, whole_number
 from ember.formats import hub
 from ember.formats.json_files import Json
-from ember.formats.mapped_file import Stamp
+from ember.formats.mapped_file import Stamp, hex_sha256
 from ember.formats.recorded_paths import recorded_path
 from ember.formats.sae.coder import Coder, Training, layer_in
 from ember.formats.sae.finding import MEMBERS, files_of, format_at, locate
@@ -300,7 +299,7 @@ class SAE:
         if coder.scales or coder.tests_by_decoder_norm:  # Settings may give the threshold too.
             thresholds = [] if coder.thresholds is None else np.unique(coder.thresholds).tolist()
             deciding.append([coder.scales, coder.tests_by_decoder_norm, *thresholds])
-        return hashlib.sha256(json.dumps(deciding).encode()).hexdigest()
+        return hex_sha256(json.dumps(deciding).encode())
 
     def describe(self) -> Json:
         """The SAE's path, format, hashes, sites and options, as manifests record them."""

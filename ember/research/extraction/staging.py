@@ -8,7 +8,6 @@ OUT.partial/run/        becomes OUT, by one rename
 """
 
 import fcntl
-import hashlib
 import math
 import os
 import re
@@ -22,6 +21,7 @@ import numpy as np
 
 from ember.errors import EmberError
 from ember.formats.json_files import Json, read_json, write_json
+from ember.formats.mapped_file import hex_sha256
 from ember.plan.values import Floats
 from ember.research.extraction.sparse import ENTRY, Entries
 
@@ -153,7 +153,7 @@ class StagingDir:
     def _is_intact(self, written: Written) -> bool:
         with (self.run / written.name).open("rb") as file:
             file.seek(written.start)
-            return hashlib.sha256(file.read(written.size)).hexdigest() == written.sha256
+            return hex_sha256(file.read(written.size)) == written.sha256
 
     def write(self, name: str, first_row: int, rows: Floats) -> Written:
         """Write rows in place. A mapping would grow the process, and make a full disk a crash."""
@@ -163,7 +163,7 @@ class StagingDir:
             start = file.seek(first_row * rows[0].nbytes, os.SEEK_CUR)
             file.write(data := np.ascontiguousarray(rows, "<f4").data)
             _sync(file)
-        return Written(name, start, data.nbytes, hashlib.sha256(data).hexdigest())
+        return Written(name, start, data.nbytes, hex_sha256(data))
 
     def write_piece(self, name: str, first_row: int, entries: Entries) -> Written:
         piece = self._pieces / name / str(first_row)
@@ -172,7 +172,7 @@ class StagingDir:
             file.write(data := entries.tobytes())
             _sync(file)
         relative = os.path.relpath(piece, self.run)
-        return Written(relative, 0, len(data), hashlib.sha256(data).hexdigest())
+        return Written(relative, 0, len(data), hex_sha256(data))
 
     def join_pieces(self, name: str) -> None:
         """Write a sparse array from its pieces, once every shard is done."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from ember.display import About, Axis, Curve, Curves, Labelled, View, counted
 from ember.errors import finite_number, is_many, one_of, optional_flag, whole_number
 from ember.extras import require
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.recorded_paths import recorded_path
 from ember.intervals import Sample
 from ember.plan.values import Doubles, Floats
@@ -229,7 +229,7 @@ def probe(
         _shuffled_targets=control,
         _shuffled_predictions=np.stack([each.shuffled for each in found]),
     )
-    values = hashlib.sha256(b"".join(each.sha256 for each in found)).hexdigest()
+    values = hex_sha256(b"".join(each.sha256 for each in found))
     edits = run.manifest.get("experiment")
     rows = [run.manifest["sample_order_hash"], data.positions_sha256, edits]
     settings = {

@@ -1,6 +1,5 @@
 """How far a job has come, in a file, so that the same call can go on after a kill."""
 
-import hashlib
 import json
 import pickle
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 from ember import EmberError
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.formats.output import whole_file
 from ember.formats.suffixes import check_suffix
 from ember.records.exact_json import plain, read_array
@@ -105,13 +105,13 @@ def _with_arrays(value: Any) -> Any:
 
 
 def digest(described: object) -> str:
-    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+    return hex_sha256(json.dumps(described).encode())
 
 
 def describe_prompts(prompts: Iterable[list[int]]) -> list[list[int | str]]:
     """The prompts for a hash. An image's ids are placeholders, and pickling one gives its row."""
     return [
-        [t if type(t) is int else hashlib.sha256(pickle.dumps(t, 5)).hexdigest() for t in prompt]
+        [t if type(t) is int else hex_sha256(pickle.dumps(t, 5)) for t in prompt]
         for prompt in prompts
     ]
 

@@ -4,7 +4,6 @@ An expert counts as a neuron of the site `expert_weights`.
 """
 
 import copy
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ from ember.api.prompts import Positions as GivenPositions
 from ember.errors import indices_in
 from ember.experiments import AnyExperiment, PerPrompt
 from ember.formats.json_files import Json
+from ember.formats.mapped_file import hex_sha256
 from ember.plan.values import Doubles, Floats
 from ember.records.fields import Axes, Stored
 from ember.research.jobs.means import Mean, require_one_length
@@ -209,7 +209,7 @@ class Cells(Variants):
 
     def describe(self) -> object:
         arrays = (each for mean in self.means.values() for each in mean[:2] if each is not None)
-        means = [hashlib.sha256(each.tobytes()).hexdigest() for each in arrays]
+        means = [hex_sha256(each.tobytes()) for each in arrays]
         donors = describe_prompts(self.donors or ()), self.donors_are_clean
         return [self.sites, self._by_position, self.chosen, donors, means]
 
