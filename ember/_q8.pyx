@@ -16,9 +16,9 @@ from ember._simd cimport (
 from ember._step cimport Pass, Step, out_row, pieces, rows_of, wanted_tiles, x_row
 from ember._tiles cimport (
     FEW_TOKENS, INT_TILE_TOKENS, NEIGHBOURS, PACKED_COPY, STREAMS, TWIN_TOKENS, ZEN5_NEIGHBOURS,
-    PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile, is_quantized, is_zen5,
-    made_by_intel, most_without_panel, reads_in_streams, reads_packed, span_blocks, span_bytes,
-    store_levels, store_sums, takes_twins, twin_tile, unpack_rows,
+    ZEN5_PACKED_COPY, PanelBlock, TokenBlock, direct_tokens, dot_rows, first_row, int_tile,
+    is_quantized, is_zen5, made_by_intel, most_without_panel, reads_in_streams, reads_packed,
+    span_blocks, span_bytes, store_levels, store_sums, takes_twins, twin_tile, unpack_rows,
 )
 
 
@@ -142,7 +142,8 @@ cdef void multiply_directly(
     const Step *step, const Tile *tile, const TokenBlock *x, Scratch *scratch
 ) noexcept nogil:
     cdef int neighbours = ZEN5_NEIGHBOURS if as_zen5 else NEIGHBOURS
-    cdef int kind = step.weight_type, part, layout = PACKED_COPY if tile.packed else neighbours
+    cdef int copy = ZEN5_PACKED_COPY if as_zen5 else PACKED_COPY
+    cdef int kind = step.weight_type, part, layout = copy if tile.packed else neighbours
     cdef int64_t t = 0, count = tile.tokens
     if count > direct_tokens(kind, tile.packed):
         count = pieces(count, 2)

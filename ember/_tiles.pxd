@@ -26,6 +26,7 @@ cdef extern from "simd/dot_rows.h" nogil:
         ZEN5_NEIGHBOURS
         STREAMS
         PACKED_COPY
+        ZEN5_PACKED_COPY
 
     bint made_by_intel()
     bint is_zen5()

@@ -83,14 +83,14 @@ INLINE void add_block(int type, int form, int tokens, Source *source, Span *span
 }
 
 /* Where a tile's rows lie: side by side in the file, far apart in it, or in a packed copy. Zen 5's
- * neighbours differ only in how they are prefetched. */
-enum { NEIGHBOURS, ZEN5_NEIGHBOURS, STREAMS, PACKED_COPY };
+ * layouts differ only in how they are prefetched. */
+enum { NEIGHBOURS, ZEN5_NEIGHBOURS, STREAMS, PACKED_COPY, ZEN5_PACKED_COPY };
 
 /* Neighbouring rows are many short streams, which the hardware does not follow. So they ask for
- * the next group's rows, in the order in which those lie, or in four such runs.
+ * the next group's rows, in the order in which those lie.
  *
- * Zen 5 also asks again for its own rows, as streams do. Where memory is quick, Q8_0 decode is then
- * 1.1 times as fast, and 4 to 8 tokens of K-quants 1.05. Where it is busy, nothing changes. */
+ * Zen 5 asks for those twice, and then again for its own rows, as streams do. Each of the two
+ * repetitions is worth up to a tenth in Q8_0 decode, and a twentieth with K-quants. */
 INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layout, int64_t blocks,
                         const TokenBlock *x, int64_t together, float *sums) {
     const int block_bytes = LANES * span_bytes(type) / span_blocks(type);
@@ -104,15 +104,15 @@ INLINE void dot_rows_of(int type, int form, int tokens, Source source, int layou
     for (; x < end; next_span(type, &source), odd ^= 1) {
         Span span;
         UNROLL for (int block = 0; block < span_blocks(type); block++, x += together) {
-            if (on_zen5 && fetches_quarters(type, tokens)) {
-                UNROLL for (int row = 0; row < LANES; row += LANES / 4)
-                    prefetch(ahead + row * source.rows.stride, block_bytes / 4);
-                ahead += block_bytes / 4;
+            if (on_zen5 && !in_streams) {
+                prefetch_twice(ahead, block_bytes);
+            } else if (source.packed && layout == ZEN5_PACKED_COPY && fetches_own_copy(type)) {
+                prefetch(ahead - GROUP * source.rows.stride + NEAR_LEAD, block_bytes);
             } else if (!in_streams) {
                 prefetch_far(ahead + FURTHER_AHEAD, block_bytes);
                 if (fetches_near(type, tokens) && !source.packed) prefetch(ahead, block_bytes);
-                ahead += block_bytes;
             }
+            ahead += block_bytes;
             if (in_streams || on_zen5) prefetch_rows(type, &source.rows, block, odd);
             add_block(type, form, tokens, &source, &span, block, x, sum);
         }
@@ -151,7 +151,7 @@ INLINE void dot_coded_rows(int type, int form, Source source, Code code, int lay
     return dot_rows_of(TYPE, FORM, n, source_at(PACKED, w, stride, part), layout, blocks, \
                        x, together, sums)
 #define EITHER_FORM(TYPE, n, PACKED) \
-    if (n <= DIRECT_TOKENS(TYPE, PACKED) && (layout == PACKED_COPY) == PACKED) { \
+    if (n <= DIRECT_TOKENS(TYPE, PACKED) && (layout >= PACKED_COPY) == PACKED) { \
         if (fast) DOT(TYPE, BYTES, n, PACKED); \
         DOT(TYPE, WIDE, n, PACKED); \
     }

@@ -16,6 +16,12 @@ INLINE void widen_word(int type, vi word, vf column[2]) {
     column[1] = (vf)((vu)word & 0xFFFF0000);
 }
 
+/* Asks for what lies a little ahead in half of `count` rows. `odd` alternates from run to run. */
+INLINE void prefetch_float_rows(const Rows *rows, int count, int odd) {
+    uintptr_t line = (uintptr_t)rows->start[0] + odd * (count / 2) * rows->stride + 256;
+    UNROLL for (int r = 0; r < count / 2; r++, line += rows->stride) prefetch(line, 1);
+}
+
 INLINE void store_columns(int type, Rows *rows, float *out, int64_t out_stride) {
     const int each = 4 / float_size(type);
     vi word[RUN_BYTES / 4];
@@ -33,6 +39,7 @@ INLINE void unpack_columns_of(int type, const uint8_t *w, int64_t stride, int64_
     Rows rows = rows_from(w, stride);
     for (; depth >= columns; depth -= columns, out += columns * out_stride) {
         UNROLL for (int i = 0; i < RUN_LINES; i++, ahead += ahead_step) prefetch_far(ahead, 1);
+        prefetch_float_rows(&rows, LANES, depth / columns & 1);
         store_columns(type, &rows, out, out_stride);
         advance_rows(&rows, RUN_BYTES);
     }
@@ -54,8 +61,7 @@ static void unpack_columns(int type, const uint8_t *w, int64_t stride, int64_t d
 #undef CASE
 }
 
-/* Streams ask for what lies a little ahead in each, half of them at a time. Neighbouring rows ask
- * for the next group, in the order in which that lies. */
+/* Neighbouring rows also ask for the next group, in the order in which that lies. */
 INLINE void dot_float_rows_of(int type, int tokens, int streams, const uint8_t *w, int64_t stride,
                               int64_t depth, const float *x, float *sums) {
     const int each = 4 / float_size(type), words = LANES == 16 ? 8 : 4;
@@ -68,13 +74,9 @@ INLINE void dot_float_rows_of(int type, int tokens, int streams, const uint8_t *
     }
     int odd = 0;
     for (const float *end = x + depth; x < end; x += RUN_BYTES / float_size(type), odd ^= 1) {
-        if (streams) {
-            uintptr_t line = (uintptr_t)rows[0].start[0] + odd * (GROUP / 2) * stride + 256;
-            UNROLL for (int r = 0; r < GROUP / 2; r++, line += stride) prefetch(line, 1);
-        } else {
-            prefetch(ahead, GROUP * RUN_BYTES);
-            ahead += GROUP * RUN_BYTES;
-        }
+        if (!streams) prefetch_twice(ahead, GROUP * RUN_BYTES);
+        ahead += GROUP * RUN_BYTES;
+        prefetch_float_rows(rows, GROUP, odd);
         UNROLL for (int first = 0; first < RUN_BYTES / 4; first += words)
             UNROLL for (int part = 0; part < PARTS; part++) {
                 vi word[8];

@@ -2,6 +2,8 @@
 #pragma once
 #include "unpack.h"
 
+#define NEAR_LEAD 4096 /* On Zen 5, 3 to 6 KB are alike, and 8 KB is slower. */
+
 /* Into the second-level cache, which can await more lines at once than the first, and has room for
  * them. On Zen 4 that makes a panel of two tokens 1.2 to 1.6 times as fast. */
 INLINE void prefetch_far(uintptr_t address, int64_t bytes) {
@@ -14,6 +16,13 @@ INLINE void prefetch_far(uintptr_t address, int64_t bytes) {
 INLINE void prefetch_some_far(uintptr_t address, int64_t bytes) {
     prefetch_far(address, 1);
     for (int64_t i = 64; __builtin_expect(i < bytes, 0); i += 64) prefetch_far(address + i, 1);
+}
+
+/* Into the first-level cache, and the lines a little further on too. A caller that moves along thus
+ * asks for each line twice, since Zen 5 seems to drop a prefetch while too many are under way. */
+INLINE void prefetch_twice(uintptr_t address, int bytes) {
+    prefetch(address + NEAR_LEAD, bytes);
+    prefetch(address, bytes);
 }
 
 /* One block's share of the lines that lie a little ahead in each row. `odd` alternates from span to

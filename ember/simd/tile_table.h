@@ -74,12 +74,13 @@ INLINE int reads_in_streams(int type, int64_t tokens, int has_copy, int intel) {
     return intel || (prefers_streams(type) && !copy_is_faster);
 }
 
-/* Up to this many tokens, float weights go straight into their sums, in float_rows.h. On Zen 5 that
- * reads BF16 at 95% of the machine's bandwidth for one token, and a panel at 70%. */
+/* Up to this many tokens, float weights go straight into their sums, in float_rows.h. For one token
+ * on Zen 5 that is a third faster than a panel. Each sum waits for its last fma, which limits a core
+ * to 33 GB/s of BF16. */
 #define DIRECT_FLOAT_TOKENS (LANES == 16 ? 8 : LANES == 8 ? 4 : 2)
 
-/* Whether it reads them in streams. Zen 5 reads one token as fast either way, and eight a tenth
- * faster as neighbours. The other CPUs follow what was measured for the quantized types. */
+/* Whether it reads them in streams. Whole passes on Zen 5 are 1.05 to 1.35 times as fast with
+ * neighbouring rows. The other CPUs follow what was measured for the quantized types. */
 INLINE int floats_in_streams(int intel) { return intel || LANES < 16; }
 
 /* Whether a tile of float weights has four groups of rows. Only AVX-512 has registers for them all.
@@ -115,15 +116,11 @@ static inline int is_zen5(void) {
 #define FURTHER_AHEAD 8192
 
 /* Whether they also fetch the next group into the first-level cache. With AVX-512 on Zen 4 that is
- * worth another 5 to 15% on K-quant rows of up to 3,072 weights, and nothing on Q8_0. On Zen 5 it
- * is worth 5 to 24% to one token of Q4_0, Q5_0 or IQ4_NL, but little to eight tokens of Q8_0. */
+ * worth another 5 to 15% on K-quant rows of up to 3,072 weights, and nothing on Q8_0. */
 INLINE int fetches_near(int type, int tokens) {
     return LANES == 16 && (span_blocks(type) > 1 || tokens <= 4);
 }
 
-/* Whether Zen 5 fetches the next group only into the first-level cache, from its four quarters at
- * once. A matmul of one token is then 1.13 to 1.25 times as fast as with the second-level cache
- * alone, and one of four tokens 1.06 to 1.11. K-quants lose up to a tenth that way. */
-INLINE int fetches_quarters(int type, int tokens) {
-    return LANES == 16 && type == Q8_0 && tokens <= 4;
-}
+/* Whether Zen 5 fetches a packed copy only into the first-level cache, a little ahead of where it
+ * reads. Q8_0 decode is then 1.03 to 1.12 times as fast. K-quants lose up to a tenth that way. */
+INLINE int fetches_own_copy(int type) { return LANES == 16 && type == Q8_0; }
