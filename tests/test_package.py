@@ -47,7 +47,8 @@ EXPORTS = {
 # What a job may use beside the public names: checks, formats, records and the front door.
 FOR_JOBS = """
     api.access api.batches api.gradients api.held api.jacobians api.origins api.piece api.prompts
-    api.reader api.results api.stepping backends.capacity backends.cpu.kernels convert.sources
+    api.reader api.recording api.results api.stepping backends.capacity backends.cpu.kernels
+    convert.sources
     copies display errors experiments.arrays experiments.learning experiments.signatures extras
     formats intervals lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.sites
     plan.values readings records research row_tokens runtime.spans text version

@@ -36,12 +36,15 @@ def describe_runtime(backend: Backend) -> Json:
     }
 
 
-def describe_setting(model: LoadedModel) -> Json:
-    """The sections of a manifest that are the same for every run of a model."""
+def describe_setting(model: LoadedModel, in_brief: bool = False) -> Json:
+    """The sections of a manifest that are the same for every run of a model.
+
+    `in_brief` leaves out what is in the model's file, whose checksums would read all of it again.
+    """
     reading = {"reading_version": model.identity.reading_version}
     return {
         "runtime": describe_runtime(model.backend) | reading,
-        "model": copy.deepcopy(model.identity.description),
+        "model": model.identity.in_brief if in_brief else copy.deepcopy(model.identity.description),
         "tokenizer": describe_tokenizer(model.reader.tokenizer),
         **entry_for("adapters", model.backend.plan.adapters),
         **entry_for("saes", model.saes),

@@ -49,6 +49,10 @@ class ModelIdentity:
         location = {"path": recorded_path(self.path), "sha256": self.sha256}
         return location | ({"hub": origin} if origin else {"ollama_name": name} if name else {})
 
+    @property
+    def in_brief(self) -> dict[str, Any]:
+        return self.location | {"file_size_bytes": sum(stamp.size for stamp in self.stamps)}
+
     @cached_property
     def description(self) -> dict[str, Any]:
         """A manifest's `model`. The hash proves a match; the checksums locate a mismatch."""
@@ -68,8 +72,7 @@ class ModelIdentity:
         }
         self._file.require_unchanged()  # A file that is cut short meanwhile reads as zeros.
         return {
-            **self.location,
-            "file_size_bytes": sum(stamp.size for stamp in self.stamps),
+            **self.in_brief,
             "architecture": metadata["general.architecture"],
             "gguf_metadata": without_folders(metadata),
             "tensor_crc32": checksums,

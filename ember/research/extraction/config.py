@@ -9,6 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ember import Model, Site
+from ember.api.access import parts_of
+from ember.api.recording import describe_setting
 from ember.convert.sources import source_of
 from ember.errors import EmberError, as_path
 from ember.formats.json_files import Json, read_json
@@ -23,7 +25,7 @@ def config_of(
     model: Model, samples: object, sites: list[Site], settings: Settings, is_edited: bool
 ) -> Json:
     """A run's config. Its `files` has each named file's hash, and `left_out` what it lacks."""
-    described = model.describe()
+    described = describe_setting(parts_of(model), in_brief=True)
     weights, tokenizer = described["model"], described["tokenizer"]
     source, kind = source_of(weights["hub"]) if "hub" in weights else (weights["path"], None)
     corpus: Json = {"path": None}

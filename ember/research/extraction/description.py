@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ember import Model, Site
-from ember.api.access import threads_of
+from ember.api.access import parts_of, threads_of
+from ember.api.recording import describe_setting
 from ember.formats.json_files import Json, entry_for, write_json
 from ember.formats.mapped_file import sha256_at
 from ember.formats.output import whole_file
@@ -66,10 +67,7 @@ def describe_run(
     }
     write_json(folder / "report.json", report)
     names = ["config.toml", *ROW_FILES, FIELDS_FILE, "checksums.json", "report.json"]
-    setting = model.describe()
-    whole = setting["model"]
-    kept = "path", "sha256", "file_size_bytes", "hub", "ollama_name"
-    described: Json = {key: whole[key] for key in kept if key in whole}
+    setting = describe_setting(parts_of(model), in_brief=True)
     manifest = {
         "schema_version": SCHEMA_VERSION,
         "layout": LAYOUT,
@@ -84,7 +82,7 @@ def describe_run(
         "config_hash": str(Fnv1a(text)),
         "dtype": "f32",
         "output_format": "npy",
-        "model": {**described, **vars(model.info)},
+        "model": {**setting["model"], **vars(model.info)},
         **entry_for("adapters", model.adapters),
         **entry_for("saes", model.saes),
         "tokenizer": {"path": config["tokenizer_path"], "sha256": setting["tokenizer"]["sha256"]},
