@@ -86,7 +86,8 @@ def _freed_bytes() -> int:
 def _limit_files(root: Path, groups: str) -> list[Path]:
     """The files with memory limits. Finding them takes 1 ms, so they are kept by `groups`."""
     names = ("memory.limit_in_bytes", "memory.max")
-    return [group / name for group in cgroups.folders(root, "memory") for name in names]
+    paths = (group / name for group in cgroups.folders(root, "memory") for name in names)
+    return [path for path in paths if _read(path)]
 
 
 def spare_memory(root: Path = Path("/")) -> int:

@@ -10,7 +10,8 @@ _MOUNT = re.compile(r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)$", re.MU
 def read_system_file(path: Path) -> str:
     """The file's text, which is empty where a system has no such file."""
     try:
-        return path.read_text(errors="replace").strip()
+        with path.open("rb", buffering=0) as file:  # A text file would take twice as long.
+            return file.read().decode(errors="replace").strip()
     except OSError:
         return ""
 
