@@ -182,6 +182,25 @@ cdef void sort_pairs(const Step *step, const Pass *p, int64_t index, char *scrat
         table.n_batches, table.n_pairs = 0, -1
 
 
+cdef void batch_tokens(const Step *step, const Pass *p, int64_t i, char *scratch) noexcept nogil:
+    # out is the Table in which each row is a pair of the expert that its token numbers, of
+    # `head_dim`. The tokens do not decrease. Empty batches lie evenly between the others, so that
+    # every thread's run of tiles has work.
+    cdef Table *table = <Table *>p.buffers[step.out]
+    cdef int32_t n_rows = rows_of(step, p), n_batches = min(<int32_t>step.head_dim, n_rows)
+    cdef int32_t row, batch = 0, n_seen = 0, n_used = 1
+    table[0] = Table(step.head_dim, n_rows, n_batches, n_rows)
+    memset(batches_of(table), 0, n_batches * sizeof(Batch))
+    for row in range(1, n_rows):
+        n_used += p.tokens[row] != p.tokens[row - 1]
+    for row in range(n_rows):
+        if not row or p.tokens[row] != p.tokens[row - 1]:
+            batch, n_seen = n_seen * n_batches // n_used, n_seen + 1
+            batches_of(table)[batch] = Batch(p.tokens[row], row, 0)
+        batches_of(table)[batch].size += 1
+        pairs_of(table)[row] = Pair(row, batch, 1)
+
+
 cdef void gather(const Step *step, const Pass *p, int64_t pair, char *scratch) noexcept nogil:
     # out[pair] = x[its row]. y is the Table, here and below.
     cdef const Table *table = <Table *>p.buffers[step.y]
@@ -236,7 +255,7 @@ cdef inline void run_batched(
     char *scratch,
 ) noexcept nogil:
     # Runs tile `index` of `kernel` on one batch and its expert's matrix. The tiles were counted for
-    # one row, so a large batch runs several here. `offset` is the rows of one expert's matrix.
+    # one row, so a large batch runs several here. The matrices are `offset` bytes apart.
     cdef const Table *table = <Table *>p.buffers[step.y]
     cdef int64_t stride = tiles_of_a_batch(kernel, step, p), tile = index % stride
     if index // stride >= table.n_batches:
@@ -248,7 +267,7 @@ cdef inline void run_batched(
     buffers[0] = p.buffers[step.x] + batch.first * x_row_bytes
     buffers[1] = <char *>out_row(step, p, batch.first)
     narrow(&own, &rows, batch.size, buffers)
-    own.weight += batch.expert * step.offset * step.row_bytes
+    own.weight += batch.expert * step.offset
     if own.factor:
         own.factor += batch.expert * sizeof(float)
     if own.bias:
@@ -394,6 +413,7 @@ KERNELS = {
     "choose": (<uintptr_t>choose, 0),
     "choose_gradient": (<uintptr_t>choose_gradient, 0),
     "sort_pairs": (<uintptr_t>sort_pairs, <uintptr_t>count_sort),
+    "batch_tokens": (<uintptr_t>batch_tokens, <uintptr_t>count_sort),
     "gather": (<uintptr_t>gather, 0),
     "gather_blocks": (<uintptr_t>gather_blocks, 0),
     "expert_matmul_floats": (<uintptr_t>matmul_floats, <uintptr_t>count_floats),

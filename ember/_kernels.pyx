@@ -5,6 +5,7 @@ independent tiled kernels. The kernels come from the other modules, as function 
 The threads are OpenMP's in the process that `use_openmp_in` names, and elsewhere simd/crew.h's.
 """
 from cpython.mem cimport PyMem_Calloc, PyMem_Free, PyMem_Malloc
+from cpython.ref cimport Py_XDECREF, PyObject
 from cython.parallel cimport parallel, prange, threadid
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 from libc.string cimport memset
@@ -14,7 +15,11 @@ from ember._step cimport Count, Pass, Run, Share, Step, Walk, pieces, rows_of
 
 
 cdef extern from "Python.h":
-    int PyErr_CheckSignals()  # Declared without `except`, so that its exception stays pending.
+    PyObject *Py_True
+
+    # These are declared without `except`, so that an exception stays pending.
+    int PyErr_CheckSignals()
+    PyObject *PyObject_CallNoArgs(PyObject *function)
 
 
 cdef extern from "simd/float_mode.h" nogil:
@@ -68,7 +73,8 @@ ctypedef struct Region:
     int64_t scratch_bytes   # for each thread
     const CpuMask *masks    # one for each thread, or NULL
     int64_t signals_due_ms  # when the caller's thread next runs Python's signal handlers; 0: never
-    int64_t interrupted     # 1 once a handler has raised an exception
+    int64_t interrupted     # 1 once a handler or a chore has raised an exception
+    PyObject *do_a_chore    # of backends/meanwhile.py, or NULL
     char padding[64]
     Counter n_ended         # waves
     Counter n_done          # tiles of the current wave
@@ -179,6 +185,18 @@ cdef int64_t take_from_run(
             total += stop - start
 
 
+cdef void do_chores(const Job *job) noexcept nogil:
+    cdef const int64_t *n_ended = &job.region.n_ended.count
+    cdef PyObject *result = Py_True
+    with gil:
+        while result == Py_True and read_counter(n_ended) < job.n_waves:
+            result = PyObject_CallNoArgs(job.region.do_a_chore)
+            Py_XDECREF(result)
+    if result == NULL:
+        job.region.signals_due_ms = 0
+        add_to_counter(&job.region.interrupted, 1)
+
+
 cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
     # A wave's tiles are cut into runs of consecutive tiles, one for each thread, so that a thread
     # reads on where its prefetches lead. When its own run is done it helps with the others, so a
@@ -190,6 +208,8 @@ cdef void take_shares(void *given, int thread, int threads) noexcept nogil:
     cdef Job job = (<Job *>given)[0]
     cdef int64_t *n_ended = &job.region.n_ended.count
     cdef int64_t wave = 0, n_tiles, n_runs, turn, run, n_done
+    if thread == 0 and job.region.do_a_chore:
+        do_chores(&job)
     cdef ThreadState before = enter_region(job.region, thread)
     while wave < job.n_waves:
         n_tiles = count_tiles(&job.waves[wave], job.p)
@@ -264,13 +284,14 @@ def use_openmp_in(int64_t process):
 
 cdef int run_waves(
     const Wave *waves, int64_t n_waves, const Pass *p, char *scratch, int64_t scratch_bytes,
-    uintptr_t masks, bint fixed_rows, bint hears_signals,
+    uintptr_t masks, bint fixed_rows, bint hears_signals, do_a_chore,
 ) except -1:
     cdef Region region
     cdef Job job = Job(waves, n_waves, p, &region)
     region.scratch, region.scratch_bytes = scratch, scratch_bytes
     region.masks = <const CpuMask *>masks
     region.signals_due_ms = now_ms() + SIGNAL_PERIOD_MS if hears_signals else 0
+    region.do_a_chore = NULL if do_a_chore is None or p.threads == 1 else <PyObject *>do_a_chore
     region.interrupted = region.n_ended.count = region.n_done.count = 0
     memset(region.taken, 0, min(p.threads, <int>MAX_RUNS) * sizeof(Counter))
     if getpid() == openmp_process:
@@ -278,7 +299,7 @@ cdef int run_waves(
             run_with_openmp(&job, fixed_rows)
     else:
         run_with_a_crew(&job, fixed_rows)
-    return -1 if region.interrupted else 0  # The handler's exception is pending.
+    return -1 if region.interrupted else 0  # The exception is pending.
 
 
 cdef void run_shared(const Step *step, const Pass *p, int64_t tile, char *scratch) noexcept nogil:
@@ -312,7 +333,7 @@ cdef class Team:
         if scratch == NULL:
             raise MemoryError
         try:
-            run_waves(&wave, 1, &p, scratch, scratch_bytes, self.masks, False, False)
+            run_waves(&wave, 1, &p, scratch, scratch_bytes, self.masks, False, False, None)
         finally:
             PyMem_Free(scratch)
 
@@ -344,12 +365,17 @@ cdef class Program:
         cdef Pass p = pass_of(arguments)
         return count_tiles(self.waves + wave, &p)
 
-    def run(self, int64_t first, int64_t last, arguments):
-        """Run waves first to last - 1 without the GIL. See backends/cpu/program.py's arguments."""
+    def run(self, int64_t first, int64_t last, arguments, do_a_chore=None):
+        """Run waves first to last - 1 without the GIL. See backends/cpu/program.py's arguments.
+
+        Where the other threads can do without it, the caller's first calls `do_a_chore`, until that
+        returns False or the waves have ended.
+        """
         cdef Pass p = pass_of(arguments)
         run_waves(
             self.waves + first, last - first, &p, <char *><uintptr_t>arguments.scratch,
             arguments.scratch_bytes, arguments.masks, arguments.fixed_rows, arguments.hears_signals,
+            do_a_chore,
         )
 
 

@@ -23,7 +23,7 @@ ONLY = {
     "display": {"errors", "extras", "formats", "intervals", "lazy"},
     "models": {"errors", "formats", "plan", "readings"},
     "backends": {"_cpu", "_features", "_kernels", "_launch", "errors", "extras", "levels"}
-    | {"_copies", "formats", "plan"},
+    | {"_copies", "copies", "formats", "plan"},
     "experiments": {"_summary", "errors", "formats", "lazy", "plan", "readings", "records"}
     | {"row_tokens", "text"},
 }
@@ -48,10 +48,10 @@ EXPORTS = {
 FOR_JOBS = """
     api.access api.batches api.gradients api.held api.jacobians api.origins api.piece api.prompts
     api.reader api.recording api.results api.stepping backends.capacity backends.cpu.kernels
-    convert.sources
-    copies display errors experiments.arrays experiments.learning experiments.signatures extras
-    formats intervals lazy levels plan.heads plan.ops.along plan.ops.norm plan.products plan.sites
-    plan.values readings records research row_tokens runtime.spans text version
+    backends.meanwhile convert.sources copies display errors experiments.arrays experiments.learning
+    experiments.signatures extras formats intervals lazy levels plan.heads plan.ops.along
+    plan.ops.norm plan.products plan.sites plan.values readings records research row_tokens
+    runtime.spans text version
 """.split()  # noqa: SIM905
 #: It hands on replay and compare, which import the jobs, and so it imports them on first use.
 RESEARCH_EXPORTS = ROOT / "ember/research/__init__.py"

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ember.api.loading import LoadedModel
 from ember.api.model import Model
 from ember.api.reader import Reader
+from ember.api.results import Run
 from ember.errors import require_instance
+from ember.experiments.lineup import AnyExperiment
 from ember.levels import Team
 from ember.plan.sites import Site
+from ember.plan.values import Floats
 from ember.records.models import ModelRecord
 
 if TYPE_CHECKING:
-    from ember.api.context import Context
+    from ember.api.context import Batch, Context
     from ember.formats.sae.sae import SAE
 
 
@@ -64,6 +71,19 @@ def context_ending_at(model: Model, site: Site) -> Context:
 
     parts, plan = model._parts, model._plan.derive(ending_at, site, site)
     return Context(parts.backend, parts.identity, None, parts.reader, plan)
+
+
+def decode_capturing(
+    context: Context, batch: Batch, experiment: AnyExperiment, capture: Iterable[str]
+) -> tuple[Floats, dict[int, dict[Site, Floats]]]:
+    """`context.decode`, and by sequence the new rows' values at the sites in `capture`."""
+    return context._decode(batch, None, experiment, capture)
+
+
+def run_with(model: Model, tokens: list[int], captures: dict[Site, Floats]) -> Run:
+    """The run without logits that has these captures, which were made in another way."""
+    no_logits = np.empty((0, model.info.vocab_size), np.float32)
+    return Run(tokens, no_logits, captures, _model=weakref.ref(model))
 
 
 def team_of(model: Model) -> Team | None:

@@ -17,6 +17,7 @@ from ember.errors import EmberError, as_path, brief, check_ids, is_many, one_of,
 from ember.experiments.lineup import AnyExperiment
 from ember.formats.tensors import as_array
 from ember.plan.plan import Plan
+from ember.plan.sites import Site
 from ember.plan.values import Floats
 from ember.records.identity import ModelIdentity
 from ember.runtime.call import Call, lineup_for
@@ -155,6 +156,16 @@ class Context:
             float32 logits, [rows that get logits, vocabulary], in the order in which the rows were
             given.
         """
+        return self._decode(ids, logits, experiment, ())[0]
+
+    def _decode(
+        self,
+        ids: Iterable[int] | Batch,
+        logits: Logits | None,
+        experiment: AnyExperiment,
+        capture: Iterable[str],
+    ) -> tuple[Floats, dict[int, dict[Site, Floats]]]:
+        """The logits, and by sequence the new rows' values at the sites in `capture`."""
         with self._alone():
             order: list[int] | None = None
             if not isinstance(ids, Batch):
@@ -168,12 +179,13 @@ class Context:
                 raise EmberError("a Batch says itself which rows want logits: leave out logits=")
             for span in spans:
                 self._reader.refuse_bare_placeholders(span.tokens)
-            call = Call(self._plan, lineup_for(self._plan, experiment))
+            call = Call(self._plan, lineup_for(self._plan, experiment), capture)
             if prompts := [span.tokens for span in spans if not span.start]:
                 call.lineup.begin_sequences(prompts)
             stepping = all(span.start and len(span.tokens) == 1 for span in spans)
             results = self._sequences.append(spans, call, "decode" if stepping else "prefill")
-        return results[0] if order is None else np.concatenate(results)[np.argsort(order)]
+        found = results[0] if order is None else np.concatenate(results)[np.argsort(order)]
+        return found, {x.sequence: call.captures.take(x.sequence, x.end) for x in spans}
 
     def _spans(self, batch: Batch) -> tuple[list[Span], list[int]]:
         """A span for each sequence, and for each row of the spans' logits, its row in the batch."""

@@ -15,6 +15,7 @@ from ember.api.calls import InUse
 from ember.api.prompts import Prompt, fitting
 from ember.api.reader import HasAnswers
 from ember.api.results import Gradients, Run, captures_of
+from ember.copies import are_finite
 from ember.errors import EmberError, NotFinite, is_many, one_of
 from ember.experiments.lineup import AnyExperiment
 from ember.experiments.protocol import Outcome
@@ -214,11 +215,13 @@ def gradients_of(
     lineup.begin(prompts, [measure.continuation for measure in measures])
     results = run_gradients(backend, spans, seed, sites, rule, lineup, capture)
     lineup.finish(Outcome(sum(span.end for span in spans), 0, 0))
-    for number, (gradients, _) in enumerate(results):
-        for site, gradient in reversed(gradients.items()):
-            if not np.isfinite(gradient).all():
-                raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
-            gradient[len(gradient) - seed.n_unseeded[number] :] = 0  # Not -0: a tape skips these.
+    each = [(n, *x) for n, (found, _) in enumerate(results) for x in reversed(found.items())]
+    finite = are_finite([gradient for _, _, gradient in each], backend.team)
+    for (number, site, gradient), is_finite in zip(each, finite, strict=True):
+        if not is_finite:
+            raise EmberError(f"the gradient of prompt {number} is not finite, from {site} back")
+        if n_unseeded := seed.n_unseeded[number]:
+            gradient[len(gradient) - n_unseeded :] = 0  # Not -0: a tape skips these.
     origin = model.origin("gradients_batch", prompts, {}, experiment)
     return [
         with_origin(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 
 import numpy as np
@@ -20,8 +19,8 @@ from ember.plan.ops.op import RULES, Rule
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
 from ember.plan.transforms.gradient import SEED, transposed
-from ember.plan.transforms.outputs import can_select_head, only_head
-from ember.plan.transforms.piece import between, up_to
+from ember.plan.transforms.outputs import can_select_head, only_own_head
+from ember.plan.transforms.piece import between, fewest_heads, from_own_heads, up_to
 from ember.plan.values import Floats, Indices, Rows, flat
 from ember.runtime.variants import logits_of_residuals
 
@@ -37,36 +36,53 @@ def _floats(name: str, given: ArrayLike, row_shape: tuple[int, ...]) -> Floats:
 class PieceRunner:
     """Runs a model's pieces one after another, in one working memory, and checks no argument.
 
-    What it returns is overwritten by its next call.
+    `parts` has a number for each row, and must not decrease. In a piece of one head it says which
+    head, and in one `from_some_heads` which of those groups. What a call returns is overwritten by
+    the next.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._session = backend.on_host().session()
         self._last: tuple[Plan, bytes, Pass] | None = None
 
-    def forward(self, piece: Piece, x: Floats, positions: Indices) -> Floats:
-        with piece._lent_plan() as plan:
-            out = self._run(plan, {piece._start: x}, positions)
-        return out[:, piece._kept].reshape(len(x), *piece._end_shape)
+    def prepare(self, piece: Piece, backwards: bool) -> None:
+        plan = piece._plan.derive(transposed, "exact") if backwards else piece._plan
+        self._session.prepare(plan, Request())
+
+    def forward(self, piece: Piece, x: Floats, positions: Indices, parts: Indices) -> Floats:
+        out = self._run(piece._plan, {piece._start: [x]}, positions, parts)
+        out = out.reshape(len(x), -1, *piece._end_shape)
+        return out[:, 0] if out.shape[1] == 1 else out[np.arange(len(x)), parts]
 
     def backward(
-        self, piece: Piece, x: Floats, positions: Indices, seed: Floats, rule: Rule = "exact"
+        self,
+        piece: Piece,
+        x: Floats,
+        positions: Indices,
+        parts: Indices,
+        seed: Floats,
+        rule: Rule = "exact",
     ) -> Floats:
-        with piece._lent_plan() as plan:
-            whole = np.zeros((len(x), plan.output.width), np.float32)
-            whole[:, piece._kept] = seed.reshape(len(x), -1)
-            given = {piece._start: x, SEED: whole}
-            return self._run(plan.derive(transposed, rule), given, positions).reshape(x.shape)
+        """`x` is repeated, if there are more rows than it has."""
+        if (n_heads := piece._plan.output.width // seed[0].size) > 1:
+            own, seed = seed, np.zeros((len(seed), n_heads, seed[0].size), np.float32)
+            seed[np.arange(len(own)), parts] = own
+        given = {piece._start: [x] * (len(seed) // len(x)), SEED: [seed]}
+        out = self._run(piece._plan.derive(transposed, rule), given, positions, parts)
+        return out.reshape(len(seed), *x.shape[1:])
 
-    def _run(self, plan: Plan, given: Mapping[Site, Floats], positions: Indices) -> Floats:
+    def _run(
+        self, plan: Plan, given: Mapping[Site, list[Floats]], positions: Indices, parts: Indices
+    ) -> Floats:
         """Run a plan in which no row reads another, from the `given` values of its first sites."""
-        if self._last is None or self._last[:2] != (plan, positions.tobytes()):
+        key = plan, positions.tobytes() + parts.tobytes()
+        if self._last is None or self._last[:2] != key:
             zeros, self._last = np.zeros(len(positions), np.int32), None
-            rows = Rows(zeros, positions.astype(np.int32), zeros, chosen=np.ones(len(zeros), bool))
-            self._last = plan, positions.tobytes(), self._session.begin(plan, Request(), rows)
+            rows = Rows(parts, positions.astype(np.int32), zeros, chosen=np.ones(len(zeros), bool))
+            self._last = *key, self._session.begin(plan, Request(), rows)
         current = self._last[2]
         for look in current.schedule.given:
-            current.write(look, given[look.site])
+            current.write(look, *given[look.site])
         current.run(0, len(current.schedule.waves))
         plan.require_unchanged_file()
         return current.read((current.schedule.output,))[OUTPUT].reshape(len(positions), -1)
@@ -91,8 +107,7 @@ class Piece:
         self._plan = plan.derive(between, start, end)
         self._start_shape, self._end_shape = (plan.at[site].out.shape(0) for site in (start, end))
         self._end_name = end if head is None else f"head {head} of {end}"
-        self._kept = slice(None)  # The columns of the plan's output to return.
-        self._head: int | None = None  # The one head that the plan computes, if not all.
+        self._head = 0
         if head is not None:
             has_streams = plan.at[end].out.n_streams
             if len(self._end_shape) < 2 or len(self._start_shape) > 1 or has_streams:
@@ -101,26 +116,22 @@ class Piece:
                 )
             if (head := whole_number("head", head, 0)) >= (count := self._end_shape[0]):
                 raise EmberError(f"there is no head {head} at {end}, only 0 to {count - 1}")
-            [size] = self._end_shape = self._end_shape[1:]
-            if can_select_head(self._plan):
-                self._head = head
-            else:
-                self._kept = slice(head * size, (head + 1) * size)
+            self._head, self._end_shape = head, self._end_shape[1:]
+            if can_select_head(self._plan):  # Otherwise it computes all, and one is returned.
+                self._plan = self._plan.derive(only_own_head)
 
     def __repr__(self) -> str:
         return f"<ember piece from {self._start} to {self._end_name}>"
 
-    def _lent_plan(self) -> AbstractContextManager[Plan]:
+    def _rows(self, positions: ArrayLike, n_rows: int) -> tuple[Indices, Indices]:
+        """The positions, checked, and the rows' parts."""
         self._plan.require_unchanged_file()
-        return nullcontext(self._plan) if self._head is None else only_head(self._plan, self._head)
-
-    def _positions(self, positions: ArrayLike, n_rows: int) -> Indices:
         array, limit = as_array("positions", positions), self._plan.info.context_length
         if array.shape != (n_rows,) or (n_rows and array.dtype.kind not in "iu"):
             raise EmberError(f"positions must be {n_rows} whole numbers, one for each row")
         if ((array < 0) | (array >= limit)).any():
             raise EmberError(f"positions must be from 0 to {limit - 1}")
-        return array.astype(np.int32)
+        return array.astype(np.int32), np.full(n_rows, self._head, np.int32)
 
     def __call__(self, values: ArrayLike, positions: ArrayLike) -> Floats:
         """Compute the end site from the start site.
@@ -134,8 +145,8 @@ class Piece:
             head.
         """
         x = _floats("values", values, self._start_shape)
-        at, run = self._positions(positions, len(x)), PieceRunner(self._backend).forward
-        return _by_passes(len(x), self._end_shape, lambda own: run(self, x[own], at[own]))
+        (at, parts), run = self._rows(positions, len(x)), PieceRunner(self._backend).forward
+        return _by_passes(len(x), self._end_shape, lambda r: run(self, x[r], at[r], parts[r]))
 
     def gradient(
         self, values: ArrayLike, positions: ArrayLike, at_end: ArrayLike, rule: Rule = "exact"
@@ -156,9 +167,9 @@ class Piece:
         seed = _floats("at_end", at_end, self._end_shape)
         if len(seed) != len(x):
             raise EmberError(f"there are {len(x)} rows of values, but {len(seed)} of the gradient")
-        at, run = self._positions(positions, len(x)), PieceRunner(self._backend).backward
+        (at, parts), run = self._rows(positions, len(x)), PieceRunner(self._backend).backward
         return _by_passes(
-            len(x), x.shape[1:], lambda own: run(self, x[own], at[own], seed[own], rule)
+            len(x), x.shape[1:], lambda r: run(self, x[r], at[r], parts[r], seed[r], rule)
         )
 
 
@@ -171,16 +182,29 @@ def before_last_norm(piece: Piece) -> tuple[Piece, Norm | None]:
     return shorter, norm
 
 
+def from_some_heads(piece: Piece) -> tuple[Piece, int]:
+    """For a piece that starts at heads: one whose rows each have only a few, and how many."""
+    narrow, count = copy(piece), fewest_heads(piece._plan)
+    narrow._plan = piece._plan.derive(from_own_heads, count)
+    return narrow, count
+
+
+def products(backend: Backend, xs: Sequence[Floats], matrices: Sequence[Floats]) -> list[Floats]:
+    """Each `x @ matrix.T`, by the kernel of float32 weights. The `xs` have equally many rows."""
+    n_rows, ops = len(xs[0]), []
+    claim_memory(4 * n_rows * sum(map(len, matrices)), f"the products of {n_rows} rows")
+    for matrix in map(np.ascontiguousarray, matrices):
+        tensor = Tensor("weights", TENSOR_TYPES[0], matrix.shape, matrix.view(np.uint8))
+        ops.append(Linear((flat(matrix.shape[1]),), flat(len(matrix)), tensor, None))
+    return backend.multiply(ops, xs)
+
+
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
-    """`x @ weights.T`, by the kernel of the model's own float32 matrices."""
     matrix = as_array("weights", weights)
     if matrix.ndim != 2 or not matrix.size:
         raise EmberError(f"weights must be a matrix, not of the shape {matrix.shape}")
-    matrix = np.ascontiguousarray(_floats("weights", matrix, matrix.shape[1:]))
-    rows = _floats("x", x, matrix.shape[1:])
-    claim_memory(4 * len(rows) * len(matrix), f"the products of {len(rows)} rows")
-    tensor = Tensor("weights", TENSOR_TYPES[0], matrix.shape, matrix.view(np.uint8))
-    return backend.multiply(Linear((flat(matrix.shape[1]),), flat(len(matrix)), tensor, None), rows)
+    matrix = _floats("weights", matrix, matrix.shape[1:])
+    return products(backend, [_floats("x", x, matrix.shape[1:])], [matrix])[0]
 
 
 def unembed(backend: Backend, residuals: ArrayLike) -> Floats:

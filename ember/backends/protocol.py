@@ -1,5 +1,6 @@
 """What a backend does: it compiles a plan, and runs the segments that the driver asks for."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
@@ -37,7 +38,8 @@ class Pass(Protocol):
     def read(self, looks: tuple[Look, ...]) -> dict[Site, Floats]:
         """The values of the looks that have any rows. The arrays are reused: copy to keep them."""
 
-    def write(self, look: Look, values: Floats) -> None: ...
+    def write(self, look: Look, *parts: Floats) -> None:
+        """Set a look's values to the rows of these arrays, in turn."""
 
     def commit(self) -> None:
         """Keep the recurrent states that the pass has made as snapshots, after its last wave."""
@@ -62,6 +64,9 @@ class Session(Protocol):
 
     def require_room(self, n_positions: int, what: str) -> None:
         """Raise if a sequence of this length cannot fit."""
+
+    def prepare(self, plan: Plan, request: Request) -> None:
+        """Compile now what `begin` would. It may be called while another pass is running."""
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> Pass:
         """`plan` is the backend's own, or one that transforms made of it."""
@@ -93,8 +98,8 @@ class Backend(Protocol):
     def extended(self, plan: Plan) -> "Backend":
         """A backend for this one's plan with more ops in it. The two share all weights."""
 
-    def multiply(self, op: Linear, x: Floats) -> Floats:
-        """Apply a float32 matrix that is in no plan to the rows `x`, on the CPU."""
+    def multiply(self, ops: Sequence[Linear], xs: Sequence[Floats]) -> list[Floats]:
+        """Apply float32 matrices that are in no plan, each to equally many rows, on the CPU."""
 
     def describe(self) -> Json:
         """A manifest's `cpu_level` and `threads`, and its `device` if there is one."""

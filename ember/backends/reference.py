@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -83,8 +84,9 @@ class ReferenceBackend:
     def extended(self, plan: Plan) -> ReferenceBackend:
         return ReferenceBackend(plan)
 
-    def multiply(self, op: Linear, x: Floats) -> Floats:
-        return op.applied(x.astype(np.float64), np.matmul).astype(np.float32)
+    def multiply(self, ops: Sequence[Linear], xs: Sequence[Floats]) -> list[Floats]:
+        each = zip(ops, xs, strict=True)
+        return [op.applied(x.astype(np.float64), np.matmul).astype(np.float32) for op, x in each]
 
     def describe(self) -> Json:
         return {"cpu_level": None, "threads": 1}
@@ -112,6 +114,9 @@ class ReferenceSession:
 
     def require_room(self, n_positions: int, what: str) -> None:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
+
+    def prepare(self, plan: Plan, request: Request) -> None:
+        self._backend.schedule(plan, request)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> _ReferencePass:
         schedule = self._backend.schedule(plan, request)
@@ -204,8 +209,9 @@ class _ReferencePass:
                 found[look.site] = _narrow(exact).reshape(len(exact), *shape)
         return found
 
-    def write(self, look: Look, values: Floats) -> None:
+    def write(self, look: Look, *parts: Floats) -> None:
         """Store float32 values. Those that an edit left alone keep their float64 precision."""
+        values = np.concatenate(parts)
         if look.out not in self._values:
             rows = values if look.out.by_key else values.reshape(len(values), -1)
             self._values[look.out] = rows.astype(np.float64)

@@ -129,6 +129,11 @@ class Lineup:
         return not all(actor.is_built_in for actor in self._actors)
 
     @property
+    def acts_unnoticed(self) -> bool:
+        """Whether no code of a user's could tell when it acts."""
+        return all(actor.is_built_in or actor.experiment._is_embers for actor in self._actors)
+
+    @property
     def roles(self) -> list[Role]:
         return [role for actor in self._actors for role in actor.roles]
 

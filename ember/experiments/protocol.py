@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, starmap
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -119,6 +119,8 @@ class Experiment(ABC):
     name: str = "experiment"
     observation_only: bool = False
     any_order: bool = False
+    #: Whether it is one that a job of ember's made, and so runs no code of a user's.
+    _is_embers: ClassVar[bool] = False
 
     def __repr__(self) -> str:
         role = "observes" if self.observation_only else "may change values"

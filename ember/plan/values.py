@@ -139,6 +139,8 @@ class Rows(NamedTuple):
 
     def written(self) -> dict[int, tuple[int, int]]:
         """For each sequence, the first position that it writes, and the one after its last."""
-        pairs = list(zip(self.sequences.tolist(), self.positions.tolist(), strict=True))
-        firsts = dict(reversed(pairs))
-        return {sequence: (firsts[sequence], last + 1) for sequence, last in dict(pairs).items()}
+        lasts = [*(self.sequences[1:] != self.sequences[:-1]).nonzero()[0].tolist(), -1]
+        firsts = [0, *(last + 1 for last in lasts[:-1])]
+        sequence, position = self.sequences.item, self.positions.item
+        each = zip(firsts, lasts, strict=True)
+        return {sequence(a): (position(a), position(b) + 1) for a, b in each}

@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ember import EmberError, Gradients, Model, Site, VariantRun
+from ember.copies import are_finite
 from ember.errors import NotFinite
 from ember.experiments import AnyExperiment
 from ember.formats.json_files import Json
@@ -369,13 +372,23 @@ class Reading:
     def values(self, cases: Iterable[Case], team: Team | None) -> list[float]:
         each = []
         for prompt, logits, clean in cases:
-            measure = self.measures[prompt]
-            columns: slice | list[int] = slice(None)
-            if measure.ids is not None:
-                columns = list(map(self.ids.index, measure.ids) if self.ids else measure.ids)
-            rows = slice(-measure.n_rows, None)
-            if np.isnan((own := logits[rows, columns]).max()):
+            measure, index = self.measures[prompt], self._indices[prompt]
+            each.append((measure, logits[index], clean[index]))
+        finite = are_finite([np.ascontiguousarray(own, np.float32) for _, own, _ in each], team)
+        for (measure, own, _), is_finite in zip(each, finite, strict=True):
+            if not is_finite and np.isnan(own.max()):
                 read = f"values at {measure.site}" if measure.site else "logits"
                 raise NotFinite(f"the {read} are not finite")
-            each.append((measure, own, clean[rows, columns]))
         return _by_kind(each, lambda kind, own: kind.of_each(own, team))
+
+    @cached_property
+    def _indices(self) -> list[tuple[slice, slice | NDArray[np.intp]]]:
+        """For each measure, the rows and the columns that it reads."""
+        column_of = {token: column for column, token in enumerate(self.ids or ())}
+
+        def columns(ids: tuple[int, ...] | None) -> slice | NDArray[np.intp]:
+            if ids is None:
+                return slice(None)
+            return np.array([column_of[x] for x in ids] if self.ids else ids, np.intp)
+
+        return [(slice(-each.n_rows, None), columns(each.ids)) for each in self.measures]

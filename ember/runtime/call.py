@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ember._copies import copy_arrays
-from ember.backends.capacity import claim_memory, how_many
+from ember.backends.capacity import claim_memory, how_many, memory_budget
 from ember.backends.protocol import PASS_ROWS, SPARE_BYTES, Session
 from ember.backends.schedule import Extent, Request
 from ember.experiments.lineup import Lineup
@@ -22,10 +22,14 @@ from ember.runtime.driver import Listener, forward
 from ember.runtime.encoder import EmbeddingRows
 from ember.runtime.listeners import Capturer, Experiments, Hashing, Tracing
 from ember.runtime.passes import PassRows, hand_on, pack
-from ember.runtime.spans import Branch, RowKeys, Span, alone, in_steps, share_prefixes
+from ember.runtime.spans import Branch, RowKeys, Span, alone, extremes_of, in_steps, share_prefixes
 
 if TYPE_CHECKING:
     from ember.records.trace import Trace
+
+# Taps that wait cost memory. Those that are read at once cost a native call each, and are too small
+# for several threads to copy.
+_FEW_TAPPED_BYTES = 32 << 20
 
 
 def expand_sites(plan: Plan, names: Iterable[str]) -> list[Site]:
@@ -204,8 +208,20 @@ class Call:
             stops, taps = _union(stops, listener.stops), _union(taps, listener.taps)
         output = logits and any(any(span.chosen) for span in spans)
         tapped = Extent.ALL if logits else Extent.CHOSEN
-        eager = self._whole or self._has_large_captures(spans)
+        eager = (
+            not self._has_few_taps(spans, taps) if self._whole else self._has_large_captures(spans)
+        )
         return Request(output, keep_state, stops, taps, tapped, self._traced, eager)
+
+    def _has_few_taps(self, spans: Sequence[Span], taps: frozenset[Site]) -> bool:
+        """Whether the buffers in which a pass's taps would wait are small."""
+        n_keys, chosen = extremes_of(spans)
+        n_rows = min(max(PASS_ROWS, n_keys), sum(len(span.tokens) for span in spans))
+        n_bytes = 0.0
+        for op in filter(None, map(self.plan.at.get, taps)):
+            width = op.out.width * (n_keys if op.out.by_key else 1)
+            n_bytes += 4 * width * n_rows * (chosen if op.chosen_only else 1)
+        return not n_bytes or (n_bytes <= _FEW_TAPPED_BYTES and 4 * n_bytes <= memory_budget())
 
     def _has_large_captures(self, spans: Sequence[Span]) -> bool:
         """Whether a pass's buffers for all the captures, and a copy, would exceed the budget."""

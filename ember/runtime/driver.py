@@ -63,7 +63,7 @@ def forward(
     current, rows.team = session.begin(plan, request, rows.rows), session.team
     schedule, first = current.schedule, 0
     for look in schedule.given:
-        current.write(look, rows.given(look.site, look.extent is Extent.ALL))
+        current.write(look, *rows.given(look.site, look.extent is Extent.ALL))
     for waves, taps, stop in schedule.segments:
         if request.traced:
             _run_traced(current, first, waves, rows, listeners)

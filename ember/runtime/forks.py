@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,24 +17,33 @@ from ember.runtime.spans import Span
 _MOST_REWOUND = 64  # Snapshots of recurrent states, from which variants start.
 
 
+class StartRows(NamedTuple):
+    """A variant's `rows` at its start site, from position `first` on. None is the prompt's own."""
+
+    site: Site
+    first: int
+    rows: Floats | None
+
+
 @dataclass(eq=False)
 class VariantSpan(Span):
-    """A variant of a prompt, on a fork of the prompt's cache."""
+    """A variant of a prompt, on a fork of the prompt's cache. `given` is the prompt's."""
 
     prompt: int = 0
     variant: int = 0
-    #: By site and position, the rows of `given` that the variant changed. `given` is the prompt's.
-    changed: dict[Site, dict[int, Floats]] = field(default_factory=dict)
+    change: StartRows = field(kw_only=True)
 
     @property
     def number(self) -> int:
         return self.prompt
 
     def given_rows(self, site: Site, start: int, end: int) -> Floats:
-        rows = super().given_rows(site, start, end)
-        if (changed := self.changed.get(site)) and len(rows):
-            return np.array([changed.get(at, row) for at, row in enumerate(rows, start)])
-        return rows
+        at, first, rows = self.change
+        if site != at or rows is None or end <= first:
+            return super().given_rows(site, start, end)
+        if start >= first:
+            return rows[start - first : end - first]
+        return np.concatenate([super().given_rows(site, start, first), rows[: end - first]])
 
 
 class Forks:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,6 +25,8 @@ from ember.runtime.spans import Span
 if TYPE_CHECKING:
     from ember.records.step_hashes import StepHashes
     from ember.records.trace import TraceWriter
+
+_KeptRows = tuple[int, slice | list[int]]
 
 
 class Experiments(Listener):
@@ -65,35 +67,41 @@ class Capturer(Listener):
     def __init__(self, plan: Plan, sites: list[Site]) -> None:
         self._plan, self.sites, self.taps = plan, sites, frozenset(sites)
         self._pieces = {site: defaultdict[int, list[Floats]](list) for site in sites}
+        #: The sum of the sites' widths, by whether they have only chosen rows, and keys.
+        self._widths = defaultdict[tuple[bool, bool], int](int)
+        for op in filter(None, map(plan.at.get, sites)):
+            self._widths[op.chosen_only, op.out.by_key] += op.out.width
         self._team: Team | None = None
+        #: The last pass, and its `_kept_rows` for a number of rows.
+        self._kept: tuple[PassRows | None, Callable[[int], list[_KeptRows]]] = None, lambda _: []
 
     def n_bytes(self, span: Span) -> int:
         """The memory that a span's captures will take, not counting an encoder's sites."""
         n_values = 0
-        for op in filter(None, map(self._plan.at.get, self.sites)):
-            n_rows = sum(span.chosen) if op.chosen_only else len(span.tokens)
+        for (chosen_only, by_key), width in self._widths.items():
+            n_rows = sum(span.chosen) if chosen_only else len(span.tokens)
             n_rows = n_rows if span.captured is None else min(n_rows, len(span.captured))
-            n_values += n_rows * math.prod(op.out.shape(span.end))
+            n_values += n_rows * width * (span.end if by_key else 1)
         return 4 * n_values
 
     def row_bytes(self, n_keys: int) -> int:
         """The size of one row of all the sites."""
-        ops = filter(None, map(self._plan.at.get, self.sites))
-        return 4 * sum(math.prod(op.out.shape(n_keys)) for op in ops)
+        return 4 * sum(width * (n_keys if kind[1] else 1) for kind, width in self._widths.items())
 
     def on_taps(self, rows: PassRows, values: dict[Site, Floats]) -> None:
-        sites = [site for site in values if site in self.taps]
-        kept = {n: list(_kept_rows(rows, n)) for n in {len(values[site]) for site in sites}}
-        views = []
-        for site in sites:
-            for number, own in kept[len(values[site])]:
+        if self._kept[0] is not rows:
+            self._kept = rows, cache(lambda n_rows: list(_kept_rows(rows, n_rows)))
+        views, lists, kept = [], [], self._kept[1]
+        for site in filter(self.taps.__contains__, values):
+            whole, pieces = values[site], self._pieces[site]
+            for number, own in kept(len(whole)):
                 if isinstance(own, slice):
-                    views.append((self._pieces[site][number], values[site][own]))
+                    views.append(whole[own])
+                    lists.append(pieces[number])
                 else:  # Picking rows by a list copies them already.
-                    self._pieces[site][number].append(values[site][own])
-        copies = copies_of([view for _, view in views], rows.team)
-        for (pieces, _), copy in zip(views, copies, strict=True):
-            pieces.append(copy)
+                    pieces[number].append(whole[own])
+        for own_pieces, copy in zip(lists, copies_of(views, rows.team), strict=True):
+            own_pieces.append(copy)
         self._team = rows.team
 
     def fork(self, source: int, target: int) -> None:
@@ -115,7 +123,7 @@ class Capturer(Listener):
         return found
 
 
-def _kept_rows(rows: PassRows, n_rows: int) -> Iterator[tuple[int, slice | list[int]]]:
+def _kept_rows(rows: PassRows, n_rows: int) -> Iterator[_KeptRows]:
     """Each span's number, and the rows that it captures of `n_rows`: all, or the chosen ones."""
     positions = _positions(rows, Extent.ALL if n_rows == len(rows.tokens) else Extent.CHOSEN)
     for branch, own in rows.by_branch(n_rows):

@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from ember.backends.protocol import PASS_ROWS, Session
-from ember.copies import joined
 from ember.experiments.protocol import Event, Phase
 from ember.levels import Team
 from ember.plan.sites import Site
@@ -85,8 +84,8 @@ class PassRows:
             yield branch, slice(first, first + own)
             first += own
 
-    def given(self, site: Site, all_rows: bool) -> Floats:
-        """The values that the spans supply for a site, for all this pass's rows or the chosen."""
+    def given(self, site: Site, all_rows: bool) -> list[Floats]:
+        """The values that each branch's span supplies for a site, of all rows or the chosen."""
         parts = []
         for branch in self.branches:
             span, start = branch.spans[0], branch.start
@@ -94,7 +93,7 @@ class PassRows:
             first = chosen.index(True) if any(chosen) else len(chosen)
             rows = span.given_rows(site, start + first, branch.end)
             parts.append(rows if all(chosen[first:]) else rows[chosen[first:]])
-        return parts[0] if len(parts) == 1 else joined(parts, self.team)
+        return parts
 
 
 def _kept(branches: list[Branch]) -> Kept | None:

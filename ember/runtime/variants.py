@@ -6,12 +6,14 @@ Every result has the bits of a separate, full run.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
 from ember._copies import copy_arrays
 from ember.backends.capacity import claim_memory, how_many
+from ember.backends.meanwhile import Ahead, meanwhile
 from ember.backends.protocol import PASS_ROWS, Backend
 from ember.backends.schedule import Extent, Look, Request
 from ember.errors import EmberError
@@ -26,15 +28,20 @@ from ember.plan.values import Floats
 from ember.runtime.call import Call, Outputs, count_edits, expand_sites, whole_rows
 from ember.runtime.driver import Listener, forward
 from ember.runtime.edit_log import changed_rows
-from ember.runtime.forks import Forks, RecurrentForks, VariantSpan
+from ember.runtime.forks import Forks, RecurrentForks, StartRows, VariantSpan
 from ember.runtime.passes import PassRows, hand_on, pack
 from ember.runtime.sequences import Sequences
 from ember.runtime.spans import Branch, RowKeys, Span, alone, extremes_of, in_steps, share_prefixes
 from ember.text.roles import in_place_of
 
 _TOGETHER = 64  # The most variants in a pass.
+_PASSES_AHEAD = 4  # Variants are made ahead for so many passes of whole prompts.
 _PAGE = 64  # The positions in a page of the cache. A fork copies those before its start.
 _TOKENS = Site("tokens")  # The start of a variant that runs the whole plan. It precedes all sites.
+
+
+#: For each variant in turn, its rows at its start in every prompt.
+_Ahead = Ahead[list[StartRows]]
 
 
 class _Start(NamedTuple):
@@ -43,6 +50,18 @@ class _Start(NamedTuple):
     site: Site
     #: Whether its code must meet the sites as in a generation: one prompt and one step at a time.
     in_order: bool = False
+
+
+class _Stage(NamedTuple):
+    """The variants that start at one site, in the order in which they run."""
+
+    start: _Start
+    members: list[int]
+    #: The part of the plan after that site.
+    plan: Plan
+    #: The sites after it at which some experiment acts.
+    later: frozenset[Site]
+    request: Request
 
 
 class VariantLogits(NamedTuple):
@@ -56,8 +75,10 @@ class VariantLogits(NamedTuple):
 class _LaterSites(Listener):
     """Applies the background, and then each branch's own variant."""
 
-    def __init__(self, background: Lineup, variants: Sequence[Lineup], sites: set[Site]) -> None:
-        self._background, self._variants, self.stops = background, variants, frozenset(sites)
+    def __init__(
+        self, background: Lineup, variants: Sequence[Lineup], sites: frozenset[Site]
+    ) -> None:
+        self._background, self._variants, self.stops = background, variants, sites
 
     def on_stop(self, rows: PassRows, look: Look, values: Floats) -> bool:
         if look.site not in self.stops:
@@ -119,6 +140,8 @@ class VariantRunner:
         #: For each prompt, the rows that a variant was last shown. The next often needs the same.
         self._last_rows: dict[int, PassRows] = {}
         self._all_rows = whole_rows(prompts)
+        self._later: dict[tuple[Site, frozenset[Site]], frozenset[Site]] = {}
+        self._acts_unnoticed = all(variant.acts_unnoticed for variant in variants)
         self._by_start = defaultdict[_Start | None, list[int]](list)
         for index, variant in enumerate(variants):
             self._by_start[self._start_of(variant)].append(index)
@@ -155,12 +178,13 @@ class VariantRunner:
             lineup.begin(prompts, answers)
         with ExitStack() as borrowed:
             plan, ids = self._sequences.plan, self._logit_ids
-            columns = slice(None) if ids is None else list(ids)
+            columns = None if ids is None else np.array(ids)
             heard = (self._captured, *(each.sites for each in lineups))
             if ids and not self._output and not any("after_logits" in sites for sites in heard):
-                plan, columns = borrowed.enter_context(only_logits(plan, ids)), [*range(len(ids))]
-            for result in self._results(plan):
-                yield result._replace(logits=np.ascontiguousarray(result.logits[:, columns]))
+                plan, columns = borrowed.enter_context(only_logits(plan, ids)), np.arange(len(ids))
+            for prompt, variant, logits in self._results(plan):
+                own = logits if columns is None else logits.take(columns, axis=1)
+                yield VariantLogits(prompt, variant, own)
         for lineup in lineups:
             lineup.finish(Outcome(sum(len(span.tokens) for span in self._prompts), 0, 0))
 
@@ -188,8 +212,10 @@ class VariantRunner:
                 self._count(_TOKENS, self._variants[variant])
             for prompt, logits in enumerate(self._logits):
                 yield VariantLogits(prompt, variant, logits.copy())
-        for start in starts:
-            yield from self._resume(start, resumed.get(start.site, whole))
+        stages = [self._stage(start, resumed.get(start.site, whole)) for start in starts]
+        ahead = Ahead(self._begun(x.start.site, index) for x in stages for index in x.members)
+        for stage, following in zip_longest(stages, stages[1:]):
+            yield from self._resume(stage, ahead, following)
 
     def _require_room(self, call: Call, has_variants: bool) -> None:
         """Refuse now what could not hold the prompts' own runs, and one variant beside them."""
@@ -199,36 +225,54 @@ class VariantRunner:
             n_bytes += 3 * max(logits)
         claim_memory(n_bytes, f"the logits and captures of {len(logits)} prompt(s) and a variant")
 
-    def _after(self, start: Site, sites: frozenset[Site]) -> set[Site]:
+    def _after(self, start: Site, sites: frozenset[Site]) -> frozenset[Site]:
         """Those of the sites that a variant's run meets after its start."""
-        first = self._order[start]
-        return {site for site in sites if first < self._order.get(site, -1) <= self._horizon}
+        if (start, sites) not in self._later:
+            first, order = self._order[start], self._order.get
+            later = frozenset(site for site in sites if first < order(site, -1) <= self._horizon)
+            self._later[start, sites] = later
+        return self._later[start, sites]
 
     def _count(self, start: Site, variant: Lineup) -> None:
         """Count its edits after the start as a full run would, so also those past the output."""
         later = {site for site in variant.sites if self._order[site] > self._order[start]}
         count_edits(variant, self._plan, self._all_rows, later)
 
-    def _resume(self, start: _Start, plan: Plan) -> Iterator[VariantLogits]:
-        """Run all the variants that start at one site. `plan` is the part after that site."""
-        members = self._by_start[start]
+    def _stage(self, start: _Start, plan: Plan) -> _Stage:
+        # The variants run backwards: a fork can serve an earlier position without a copy, and
+        # variants usually come in the order of their positions.
+        members = self._by_start[start][::-1]
+        sites = self._background.sites.union(*(self._variants[index].sites for index in members))
+        later = self._after(start.site, sites)
+        request = Request(stops=self._call.embedding_rows.stops | later)
+        return _Stage(start, members, plan, later, request)
+
+    def _chores(self, ahead: _Ahead, following: _Stage | None, most_rows: int) -> Iterator[None]:
+        """What can be made ready while a pass runs. A user's code runs only between passes."""
+        if self._acts_unnoticed:
+            yield from ahead.chores(_PASSES_AHEAD * most_rows // len(self._all_rows.tokens))
+        if following:
+            self._session.prepare(following.plan, following.request)
+
+    def _resume(
+        self, stage: _Stage, ahead: _Ahead, following: _Stage | None
+    ) -> Iterator[VariantLogits]:
+        """Run a stage's variants, which are the next ones of `ahead`."""
+        start, members, plan, later, request = stage
         lineups = [self._background, *(self._variants[index] for index in members)]
-        later = set[Site]().union(*(self._after(start.site, each.sites) for each in lineups))
         listeners = [
             self._call.embedding_rows,
             _LaterSites(self._background, self._variants, later),
         ]
-        request = Request(stops=listeners[0].stops | listeners[1].stops)
         outputs, unchanged = Outputs(plan.output.width), list[VariantLogits]()
-        # The variants run backwards: a fork can serve an earlier position without a copy, and
-        # variants usually come in the order of their positions.
-        roots = (root for index in members[::-1] for root in self._roots(start, index, unchanged))
+        roots = (x for index in members for x in self._roots(start, index, next(ahead), unchanged))
         whole = not all(each.is_row_wise_at(later) for each in lineups)
         most_branches, most_rows = self._room_in_a_pass(plan)
         most_branches = 1 if start.in_order else most_branches
         for branches in pack(roots, whole=whole, most_branches=most_branches, most_rows=most_rows):
             rows = PassRows(branches, "prefill")
-            outputs.put(rows, forward(self._session, plan, request, rows, listeners))
+            with meanwhile(self._chores(ahead, following, most_rows)):
+                outputs.put(rows, forward(self._session, plan, request, rows, listeners))
             for span in (span for branch in branches for span in hand_on(self._session, branch)):
                 assert isinstance(span, VariantSpan)
                 self._forks.give_back(span)
@@ -249,15 +293,16 @@ class VariantRunner:
         most_branches = how_many(fork_bytes + 8 * plan.output.width, _TOGETHER)
         return most_branches, how_many(row_bytes, PASS_ROWS)
 
-    def _roots(self, start: _Start, index: int, unchanged: list[VariantLogits]) -> list[Branch]:
+    def _roots(
+        self, start: _Start, index: int, changes: list[StartRows], unchanged: list[VariantLogits]
+    ) -> list[Branch]:
         """What must be computed for one variant, on all the prompts."""
-        spans, variant = [], self._variants[index]
-        self._count(start.site, variant)
-        for prompt, logits in enumerate(self._logits):
-            if span := self._span(start.site, index, prompt):
+        spans = []
+        for prompt, change in enumerate(changes):
+            if span := self._span(change, index, prompt):
                 spans.append(span)
             else:
-                unchanged.append(VariantLogits(prompt, index, logits))
+                unchanged.append(VariantLogits(prompt, index, self._logits[prompt]))
         if start.in_order:
             return list(map(in_steps, spans))
         if not self._sharing:
@@ -266,11 +311,10 @@ class VariantRunner:
         keys = [self._row_keys(start.site, span, numbering) for span in spans]
         return share_prefixes(spans, keys)
 
-    def _span(self, start: Site, index: int, prompt: int) -> VariantSpan | None:
+    def _span(self, change: StartRows, index: int, prompt: int) -> VariantSpan | None:
         """The rows from the first that the variant can change. None if it changes nothing."""
-        variant, whole = self._variants[index], self._prompts[prompt]
-        changed = self._changed_rows(start, variant, prompt) if start in variant.sites else {}
-        first, length = min(changed, default=whole.end), whole.prompt_length or 0
+        variant, whole, (start, first, _) = self._variants[index], self._prompts[prompt], change
+        length = whole.prompt_length or 0
         if later := self._after(start, variant.sites):
             first = min(first, variant.first_position(prompt, length, later))
         if first >= whole.end:
@@ -286,14 +330,21 @@ class VariantRunner:
             chosen=whole.chosen[first:],
             prompt_length=length,
             given=self._values[prompt],
-            changed={start: changed},
+            change=change,
             prompt=prompt,
             variant=index,
         )
 
-    def _changed_rows(self, site: Site, variant: Lineup, prompt: int) -> dict[int, Floats]:
-        """Show a variant the rows that it needs of a site, and return those that it changes."""
+    def _begun(self, start: Site, index: int) -> list[StartRows]:
+        """Do what a variant needs before its passes, none of which touches a cache."""
+        self._count(start, variant := self._variants[index])
+        return [self._start_rows(start, variant, prompt) for prompt in range(len(self._prompts))]
+
+    def _start_rows(self, site: Site, variant: Lineup, prompt: int) -> StartRows:
+        """Show a variant the rows that it needs of its start site."""
         whole, first = self._prompts[prompt], 0
+        if site not in variant.sites:
+            return StartRows(site, whole.end, None)
         if not variant.needs_whole_prompts:
             first = variant.first_position(prompt, whole.prompt_length or 0, [site])
         if first >= whole.end:  # The code may edit here, and want only the rows that then differ.
@@ -304,7 +355,9 @@ class VariantRunner:
             rows = self._last_rows[prompt] = PassRows([branch], "prefill")
         variant.act(rows.event(site, all_rows=True), new := old.copy())
         [changed] = changed_rows(old, new).nonzero()
-        return dict(zip((first + changed).tolist(), new[changed], strict=True))
+        if not len(changed):
+            return StartRows(site, whole.end, None)
+        return StartRows(site, first + (n_alike := changed.item(0)), new[n_alike:].copy())
 
     def _row_keys(self, start: Site, span: VariantSpan, numbering: RowKeys) -> list[int]:
         """Two prompts can share a row that is the same in both, before the variant and after."""

@@ -1,6 +1,8 @@
 """Edge scores and runs of circuits, on tiny models."""
 
+import gc
 import json
+import weakref
 from itertools import cycle
 
 import numpy as np
@@ -17,7 +19,7 @@ from ember.backends.cpu import program
 from ember.experiments import PerPrompt
 from ember.models import FAMILIES
 from ember.research import find_circuit
-from ember.research.circuits import scoring
+from ember.research.circuits import pairs, pieces, scoring
 
 CLEAN, CORRUPT, RIGHT, WRONG = map(list, zip(*PAIRS, strict=True))
 METRIC = research.logit_difference(RIGHT, WRONG)
@@ -122,6 +124,39 @@ def test_the_same_bits_in_any_company(model):
     values = together.run().tolist()
     alone = find_circuit(model, clean, corrupt, memory=1, **options)
     assert (table(alone), alone.run(memory=1).tolist()) == (table(together), values)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "qwen3", "gemma3", "olmo2", "lfm2"])
+def test_circuits_that_run_together_have_their_own_bits(tiny_file, monkeypatch, name):
+    """The last time, passes end inside copies of the pairs, and receivers go one by one."""
+    model = ember.load(tiny_file(name), 2)
+    options = {"metric": research.kl_divergence()}
+    found = find_circuit(model, CLEAN, CORRUPT, steps=2, **options)
+    sizes = [len(found.scores) * eighths // 8 for eighths in range(9)]
+
+    def values():
+        checked = found.validate(CLEAN, CORRUPT, sizes=sizes, random=5, **options)
+        assert len(set(checked.random_values[0].flat)) > 256 // 11  # A copy has 11 rows.
+        return checked.values.tolist(), checked.random_values.tolist()
+
+    together = values()
+    monkeypatch.setattr(pairs.Group, "most_copies", lambda self, wanted: 1)
+    assert values() == together
+    monkeypatch.setattr(pairs.Group, "most_copies", lambda self, wanted: wanted or 1)
+    monkeypatch.setattr(pieces, "_STREAM_VALUES", 1)
+    assert values() == together
+    assert table(find_circuit(model, CLEAN, CORRUPT, steps=2, **options)) == table(found)
+
+
+def test_nothing_of_a_circuits_work_waits_for_the_collector(tiny_file):
+    gc.disable()
+    try:
+        gone = weakref.ref(model := ember.load(tiny_file(), 2))
+        find_circuit(model, CLEAN, CORRUPT, metric=METRIC, steps=1, n_edges=60).run()
+        del model
+        assert gone() is None
+    finally:
+        gc.enable()
 
 
 def test_a_long_pair_is_scored_in_parts(tiny_file, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, Self
@@ -60,8 +61,8 @@ class NativeBackend:
     def program(self, plan: Plan, request: Request) -> Program:
         return self._programs.get(self._compile, plan, request, key=(plan, request))
 
-    def multiply(self, op: Linear, x: Floats) -> Floats:
-        return multiply(self.settings, op, x)
+    def multiply(self, ops: Sequence[Linear], xs: Sequence[Floats]) -> list[Floats]:
+        return multiply(self.settings, ops, xs)
 
     def session(self) -> NativeSession:
         assert not self.plan.ops[-1].on_device, "this plan needs a device's backend"
@@ -118,6 +119,9 @@ class NativeSession:
 
     def require_room(self, n_positions: int, what: str) -> None:
         require_memory(self.state_bytes(n_positions) + self.snapshots.most_bytes(n_positions), what)
+
+    def prepare(self, plan: Plan, request: Request) -> None:
+        self.backend.program(plan, request)
 
     def begin(self, plan: Plan, request: Request, rows: Rows) -> NativePass:
         program, scratch = self.backend.program(plan, request), self.backend.scratch_bytes

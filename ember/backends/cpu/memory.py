@@ -167,7 +167,7 @@ class PageLayout(Mappings):
         """A new page with the first positions of this one."""
         new = self.new(fills=2 * n_positions > self.positions)
         ranges = self._blocks * np.array([1, 1, pieces(n_positions, GROUP)])
-        copy_ranges(new, page, ranges, self._team)
+        copy_ranges([(new, page)], ranges, self._team)
         return new
 
     def table(self, pages: list[Page]) -> NDArray[np.uintp]:

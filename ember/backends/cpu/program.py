@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ember._copies import address, copy_arrays, copy_ranges
+from ember._copies import address, copy_ranges
 from ember.backends.cpu.encoding import encode_task
 from ember.backends.cpu.kernels import Kernels
 from ember.backends.cpu.memory import (
@@ -25,10 +25,12 @@ from ember.backends.cpu.numa import ANYWHERE, Placement
 from ember.backends.cpu.packing import Packed
 from ember.backends.cpu.walks import SnapshotLayout, Walks
 from ember.backends.lowering import buffer_sizes, lower
+from ember.backends.meanwhile import do_a_chore, waiting
 from ember.backends.moves import Move
 from ember.backends.protocol import Precision
 from ember.backends.schedule import Extent, Look, Request, Task
 from ember.backends.snapshots import Snapshots
+from ember.copies import join_in, joined
 from ember.levels import Team
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.op import Op
@@ -94,9 +96,8 @@ class Program:
         self.has_state = bool(plan.caches)
         self.is_recurrent = any(op.carries or op.walks for op in plan.ops)
         #: The experts' weights, which decide how many rows the values with slots have.
-        self.routings = {
-            op.inputs[0] for wave in schedule.waves for op, _ in wave if op.out.dtype == "table"
-        }
+        sorts = (op for wave in schedule.waves for op, _ in wave if op.out.dtype == "table")
+        self.routings = {x for op in sorts for x in op.inputs}
         self._has_keys = any(buffer.by_key for buffer in self.lowered.buffers)
         self._last_sizes: tuple[object, list[int]] = None, []
 
@@ -131,16 +132,20 @@ class _RunArguments(NamedTuple):
     kept: int = 0
 
 
-def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
-    """Run one float32 matmul without a plan. Its matrix is new in each call, so nothing is kept."""
+def multiply(settings: CpuSettings, ops: Sequence[Linear], xs: Sequence[Floats]) -> list[Floats]:
+    """Run float32 matmuls in one wave of no plan. Their matrices are new, so nothing is kept."""
     kernels, threads = settings.kernels, settings.threads
-    buffer_of = {op.inputs[0]: 0, op.out: 1}
-    step = encode_task(Task(op, Extent.ALL), buffer_of, {}, kernels.addresses, {}, settings.fast)
-    x, out = np.ascontiguousarray(x), np.empty((len(x), op.out.width), np.float32)
-    scratch_bytes = pieces(kernels.matmul_scratch(int(step["row_bytes"])), CACHE_LINE) * CACHE_LINE
-    scratch, table = aligned_bytes(threads * scratch_bytes), np.array([*map(address, (x, out))])
+    arrays = [*map(np.ascontiguousarray, xs)]
+    arrays += [np.empty((len(xs[0]), op.out.width), np.float32) for op in ops]
+    steps = []
+    for i, op in enumerate(ops):
+        task, buffer_of = Task(op, Extent.ALL), {op.inputs[0]: i, op.out: len(ops) + i}
+        steps.append(encode_task(task, buffer_of, {}, kernels.addresses, {}, settings.fast))
+    longest_row = int(max(step["row_bytes"] for step in steps))
+    scratch_bytes = pieces(kernels.matmul_scratch(longest_row), CACHE_LINE) * CACHE_LINE
+    scratch, table = aligned_bytes(threads * scratch_bytes), np.array([*map(address, arrays)])
     arguments = _RunArguments(
-        n_rows=len(x),
+        n_rows=len(xs[0]),
         threads=threads,
         buffers=address(table),
         scratch=address(scratch),
@@ -149,8 +154,8 @@ def multiply(settings: CpuSettings, op: Linear, x: Floats) -> Floats:
         fixed_rows=settings.placement.fixed_rows,
         hears_signals=threading.current_thread() is threading.main_thread(),
     )
-    kernels.program([[step]]).run(0, 1, arguments)
-    return out
+    kernels.program([steps]).run(0, 1, arguments)
+    return arrays[len(ops) :]
 
 
 class NativePass:
@@ -171,12 +176,13 @@ class NativePass:
         self.schedule, self._program, self._workspace = program.lowered.schedule, program, workspace
         self._caches = caches  # Native code has only the addresses of its pages.
         #: For each row of a buffer, the caller's row.
-        self.order = order = np.argsort(~rows.chosen, kind="stable")
-        self.written = rows.written()
-        written = self.written.items() if program.has_state else ()
-        tables = {s: address(caches.reserve(s, *ends)) for s, ends in written}
+        self.order = order = (~rows.chosen).argsort(kind="stable")
+        self.written, sequences = rows.written(), rows.sequences[order]
         # A backward kernel tells sequences apart by this address, even where there is no cache.
-        pages = np.array([tables.get(s, s) for s in rows.sequences[order].tolist()], np.uintp)
+        pages = sequences.astype(np.uintp)
+        if program.has_state:
+            tables = {s: address(caches.reserve(s, *ends)) for s, ends in self.written.items()}
+            pages = np.fromiter(map(tables.__getitem__, sequences.tolist()), np.uintp, len(order))
         self._arrays: list[NDArray[Any]] = [rows.tokens[order], rows.positions[order], pages]
         self._kept = rows.kept and address(rows.kept.memory) + 4 * rows.kept.starts[order]
         self._walks: Walks | None = None
@@ -220,8 +226,8 @@ class NativePass:
         )
 
     def run(self, first: int, last: int) -> None:
-        program = self._program
-        program.native.run(program.starts[first], program.starts[last], self._arguments)
+        program, chore = self._program, do_a_chore if waiting.chores else None
+        program.native.run(program.starts[first], program.starts[last], self._arguments, chore)
 
     def count_tiles(self, first: int, last: int, threads: int) -> list[int]:
         """For each of these waves, the pieces of work that so many threads would share."""
@@ -256,14 +262,11 @@ class NativePass:
         found: dict[Site, Floats] = views[key]
         if self.n_chosen in (0, len(self.order)):
             return found
-        return {site: self._in_order(stored) for site, stored in found.items()}
-
-    def _in_order(self, stored: Floats) -> Floats:
-        if len(stored) == self.n_chosen:  # The chosen rows keep their order.
-            return stored
-        values = np.empty_like(stored)
-        copy_ranges(values, stored, self._stretches * stored[0].nbytes, self._program.settings.team)
-        return values
+        # The chosen rows keep their order.
+        mixed = {site: np.empty_like(x) for site, x in found.items() if len(x) > self.n_chosen}
+        if pairs := [(values, found[site]) for site, values in mixed.items()]:
+            copy_ranges(pairs, self._stretches, self._program.settings.team)
+        return found | mixed
 
     @cached_property
     def _stretches(self) -> NDArray[np.int64]:
@@ -272,15 +275,19 @@ class NativePass:
         counts = np.diff(firsts, append=len(self.order))
         return np.column_stack([self.order[firsts], firsts, counts]).astype(np.int64)
 
-    def write(self, look: Look, values: Floats) -> None:
+    def write(self, look: Look, *parts: Floats) -> None:
         stored, team = self.stored(look), self._program.settings.team
-        if len(stored) == 1:
-            stored[...] = values.reshape(stored.shape)
+        if len(stored) == len(parts) == 1:
+            stored[...] = parts[0].reshape(stored.shape)
         elif self.n_chosen in (0, len(stored)):
-            copy_arrays([(stored, np.ascontiguousarray(values, np.float32))], team)
+            join_in(stored, parts, team)
         else:
-            ranges = self._stretches.take([1, 0, 2], axis=1) * stored[0].nbytes
-            copy_ranges(stored, np.ascontiguousarray(values, np.float32), ranges, team)
+            values = (
+                np.ascontiguousarray(parts[0], np.float32)
+                if len(parts) == 1
+                else joined(parts, team)
+            )
+            copy_ranges([(stored, values)], self._stretches.take([1, 0, 2], axis=1), team)
         if look.out in self._program.routings:  # An edit may have given a row more experts.
             most = int(np.count_nonzero(stored, axis=1).max(initial=0))
             self._reserve(max(most, self.n_slots))

@@ -271,8 +271,8 @@ class _DevicePass(NativePass):
         self._device.read(self._transfers(look for look in looks if look.on_device))
         return super().read(looks)
 
-    def write(self, look: Look, values: Floats) -> None:
-        super().write(look, values)
+    def write(self, look: Look, *parts: Floats) -> None:
+        super().write(look, *parts)
         if self.n_slots > self._shape.n_slots:  # An edit may have given a row more experts.
             self._shape.n_slots = self.n_slots
             n_bytes = self._shape.lay_out(self._program.lowered.buffers)

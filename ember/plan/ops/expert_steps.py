@@ -29,6 +29,11 @@ class Stack(NamedTuple):
         return self.rows.rows(expert * self.stride, expert * self.stride + self.n_rows)
 
 
+def table_for(n_experts: int) -> Value:
+    """A new value for _experts.pyx's Table. Each row has room for a whole table of one row."""
+    return Value(flat(4 + 7 * n_experts).axes, "table")
+
+
 class SortPairs(Op):
     """Makes the table of the pairs whose expert's weight is not 0, or of all pairs."""
 
@@ -63,7 +68,8 @@ class PairMatmul(Op):
         stack, form = self.stack, "blocks" if self.inputs[0].dtype == "blocks" else "floats"
         name = "expert_transposed" if self.backwards else f"expert_matmul_{form}"
         bias = None if self.backwards else stack.bias
-        return Kernel(name, stack.rows, bias=bias, group=self.n_experts, offset=stack.stride)
+        apart = stack.stride * stack.rows.data.shape[1]
+        return Kernel(name, stack.rows, bias=bias, group=self.n_experts, offset=apart)
 
     def flops(self, positions: Indices) -> int:
         return 2 * self.inputs[0].width * self.out.width * len(positions)
@@ -97,8 +103,7 @@ class Pairs:
 
     def __init__(self, weights: Value, slots: int, all_pairs: bool = False) -> None:
         self._n_experts, self._slots = weights.width, weights.width if all_pairs else slots
-        # Each row has room for all of _experts.pyx's Table.
-        self.table = Value(flat(4 + 7 * weights.width).axes, "table")
+        self.table = table_for(weights.width)
         self.ops: list[Op] = [SortPairs((weights,), self.table, self._slots, all_pairs)]
         self._gathered: dict[tuple[Value, bool], Value] = {}
 

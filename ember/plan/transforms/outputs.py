@@ -3,13 +3,12 @@
 Each row of a matrix gives its own sum, so leaving out other rows changes nothing.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ember.plan.ops.columns import PickHeads
 from ember.plan.ops.elementwise import SCALE, Elementwise
@@ -17,6 +16,7 @@ from ember.plan.ops.gain import Gain
 from ember.plan.ops.linear import Linear
 from ember.plan.ops.norm import Norm
 from ember.plan.ops.op import Op
+from ember.plan.ops.own_part import ByOwnPart
 from ember.plan.ops.recurrences import Decay
 from ember.plan.plan import Plan
 from ember.plan.sites import Site
@@ -42,27 +42,17 @@ def ending_at(plan: Plan, site: Site, last: Site | None = None) -> Plan:
     return replace(plan, ops=(*plan.ops[:after], copy, *plan.ops[after:end]), output=copy.out)
 
 
-def only_logits(plan: Plan, ids: Sequence[int]) -> AbstractContextManager[Plan]:
-    """Lends a plan whose first logits are those of `ids`. Its other logits are padding."""
-    width = min(max(_FEWEST_LOGITS, 1 << (len(ids) - 1).bit_length()), plan.output.width)
-    rows = np.pad(ids, (0, max(0, width - len(ids))), "edge")
-    return _only_rows(plan, rows, len(rows))
-
-
-def only_head(plan: Plan, head: int) -> AbstractContextManager[Plan]:
-    """Lends a plan that computes one head of its output."""
-    _, size = plan.output.shape(0)
-    return _only_rows(plan, slice(head * size, (head + 1) * size), size)
-
-
 @contextmanager
-def _only_rows(plan: Plan, rows: slice | NDArray[np.intp], width: int) -> Iterator[Plan]:
-    """The plan's last matrices are small ones, which are filled here with these rows.
+def only_logits(plan: Plan, ids: Sequence[int]) -> Iterator[Plan]:
+    """Lends a plan whose first logits are those of `ids`. Its other logits are padding.
 
-    So one compiled plan serves any rows, but only one call at a time: a call that finds the plan
-    lent out gets another.
+    Its last matrices are small ones, which are filled here with those tokens' rows. So one
+    compiled plan serves any ids, but only one call at a time: a call that finds the plan lent out
+    gets another.
     """
-    plans, borrower = (plan.derive(_with_own_head, width, number) for number in count()), object()
+    least = min(max(_FEWEST_LOGITS, 1 << (len(ids) - 1).bit_length()), plan.output.width)
+    width = len(rows := np.pad(ids, (0, max(0, least - len(ids))), "edge"))
+    plans, borrower = (plan.derive(_with_own_rows, width, number) for number in count()), object()
     narrow = next(each for each in plans if _lent.setdefault(each, borrower) is borrower)
     try:
         for whole, own in zip(_from_last_matrices(plan), _from_last_matrices(narrow), strict=True):
@@ -73,6 +63,14 @@ def _only_rows(plan: Plan, rows: slice | NDArray[np.intp], width: int) -> Iterat
         yield narrow
     finally:
         del _lent[narrow]
+
+
+def only_own_head(plan: Plan) -> Plan:
+    """The plan in which each row computes only the head of its output that its token numbers."""
+    count, size = plan.output.shape(0)
+    if count == 1:
+        return plan
+    return _narrowed(plan, size, lambda op: ByOwnPart(op.inputs, op.out, op, count))
 
 
 def can_select_head(plan: Plan) -> bool:
@@ -98,22 +96,25 @@ def _from_last_matrices(plan: Plan) -> list[Op]:
     return found
 
 
-def _with_own_head(plan: Plan, width: int, number: int) -> Plan:
-    """The last matrices have `width` writable rows, and the ops after them become as narrow.
-
-    `number` tells such plans apart.
-    """
+def _with_own_rows(plan: Plan, width: int, number: int) -> Plan:
+    """The last matrices have `width` writable rows. `number` tells such plans apart."""
     rows = np.zeros(width, np.intp)
+
+    def with_few_rows(op: Linear) -> Op:
+        weight = replace(op.weight, shape=(width, op.weight.shape[1]), data=op.weight.data[rows])
+        return op.but(weight=weight, bias=None if op.bias is None else op.bias[rows])
+
+    return _narrowed(plan, width, with_few_rows)
+
+
+def _narrowed(plan: Plan, width: int, narrower: Callable[[Linear], Op]) -> Plan:
+    """The last matmuls are exchanged for `narrower` ones, and the ops after them get as narrow."""
     renamed: dict[Value, Value] = {op.out: flat(width) for op in _from_last_matrices(plan)}
 
     def narrowed(op: Op) -> Op:
-        if isinstance(op, Linear):
-            weight = replace(
-                op.weight, shape=(width, op.weight.shape[1]), data=op.weight.data[rows]
-            )
-            op = op.but(weight=weight, bias=None if op.bias is None else op.bias[rows])
-        # The few rows are a new matrix, which no device holds.
-        return op.reading(renamed).but(out=renamed[op.out], on_device=False)
+        new = narrower(op) if isinstance(op, Linear) else op
+        # No device holds the few rows as a matrix.
+        return new.reading(renamed).but(out=renamed[op.out], on_device=False)
 
     ops = (narrowed(op) if op.out in renamed else op for op in plan.ops)
     return replace(plan, ops=tuple(ops), output=renamed[plan.output])

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from functools import partial
 
 import numpy as np
 
+from ember.backends.meanwhile import meanwhile
 from ember.plan.values import Doubles
 from ember.research.circuits.graph import EdgeList, Graph
 from ember.research.circuits.pairs import Group, Pair, items_of
-from ember.research.circuits.patching import OnlyEdges
+from ember.research.circuits.patching import OnlyEdges, ends_of
 from ember.research.circuits.pieces import Pieces
 from ember.research.runner.declaration import job
 from ember.research.runner.items import Work
@@ -23,19 +25,20 @@ _ITEM_CIRCUITS = 32
 def _values(graph: Graph, every: list[EdgeList], work: Work) -> list[tuple[float, float, Doubles]]:
     """Each pair's clean and corrupt metric, and its metric in the items' own circuits."""
     circuits = every[work.items[0].kind]
-    group = Group(work.model, work.data, (), graph.sites if circuits else ())
-    pieces = Pieces(work.model)
+    # With none of the edges or all, every control is one circuit.
+    known: dict[bytes, int] = {}
+    firsts = [known.setdefault(edges.tobytes(), column) for column, edges in enumerate(circuits)]
+    distinct, n_alike = list(known.values()), Counter(firsts)
+    pieces, ends = Pieces(work.model), ends_of(graph, circuits)
     values = np.empty((len(work.items), len(circuits)))
-    known: dict[bytes, int] = {}  # With none of the edges or all, every control is one circuit.
-    for column, listed in enumerate(circuits):
-        if (first := known.setdefault(listed.tobytes(), column)) < column:
-            values[:, column] = values[:, first]
-        else:
-            edges = np.zeros_like(graph.all_edges)
-            edges.flat[listed] = True
-            values[:, column] = group.corrupt_values_under(OnlyEdges(graph, pieces, group, edges))
-        work.advance(len(work.items))
-    return list(zip(group.clean_values, group.corrupt_values, values, strict=True))
+    with meanwhile(pieces.preparing(graph, ends) if circuits else iter(())):
+        group = Group(work.model, work.data, (), graph.sites if circuits else ())
+        most = group.most_copies(len(distinct))
+        for columns in (distinct[first : first + most] for first in range(0, len(distinct), most)):
+            experiment = OnlyEdges(graph, pieces, group, [circuits[x] for x in columns], ends)
+            values[:, columns] = group.corrupt_values_under(experiment, len(columns)).T
+            work.advance(len(work.items) * sum(n_alike[x] for x in columns))
+    return list(zip(group.clean_values, group.corrupt_values, values[:, firsts], strict=True))
 
 
 @job()

@@ -1,17 +1,22 @@
 """Edge attribution patching: each sender's change, times each receiver's gradient."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, pairwise, starmap
 
 import numpy as np
 
-from ember import Run, Site
+from ember import EmberError, Model, Run, Site
+from ember.api.access import parts_of, run_with, team_of
+from ember.api.piece import products
+from ember.copies import add_arrays, copy_arrays, copy_ranges, joined
 from ember.experiments import Add, PerPrompt
+from ember.levels import Team
 from ember.plan.values import Doubles, Floats
 from ember.research.circuits.graph import Graph
-from ember.research.circuits.pairs import EMBEDDING, Group
+from ember.research.circuits.pairs import EMBEDDING, Group, Pair
 from ember.research.circuits.pieces import Pieces, carried
 from ember.research.measures import Sloped, SlopedMetric, reaching, with_answer
+from ember.research.runner.items import GRADIENT_ROWS
 
 _STEPS_AT_ONCE = 5
 _LOGIT_ROWS = 128
@@ -21,53 +26,76 @@ _CHANGES_AT_ONCE = 1 << 24  # So many values of all the senders' changes take 64
 Block = tuple[int, range]
 
 
-def _shared_starts(group: Group) -> list[Run | None] | None:
-    """Runs of the rows before the live ones, if gradients gain by skipping those.
+def _n_skipped(pair: Pair) -> int:
+    return min(pair.start, pair.end - pair.measure.n_rows)
+
+
+def early_sites(model: Model, graph: Graph, pairs: list[Pair]) -> list[Site]:
+    """What gradients need of the rows before the live ones, if they gain by skipping those.
 
     Every row that is not skipped then gets logits, which can cost more than the skipping saves.
+    Convolutions read every row, so a model with them skips none.
     """
-    pairs = group.pairs
-    ends = [min(pair.start, pair.end - pair.measure.n_rows) for pair in pairs]
-    n_rows = sum(pair.end for pair in pairs)
+    n_rows, n_skipped = sum(pair.end for pair in pairs), sum(map(_n_skipped, pairs))
     measures = [pair.measure for pair in pairs]
     has_few_logits = all(each.site or each.ids is not None for each in measures)
-    if not any(ends) or not (has_few_logits or n_rows - sum(ends) <= min(n_rows / 2, _LOGIT_ROWS)):
-        return None
-    starts = [pair.clean[:end] for pair, end in zip(pairs, ends, strict=True) if end]
-    sites = reaching(group.model, group.model.expand_sites(["*:key", "*:value"]), measures)
-    runs = iter(group.model.run_batch(starts, sites, logits="none"))
-    return [next(runs) if end else None for end in ends]
+    gains = has_few_logits or n_rows - n_skipped <= min(n_rows / 2, _LOGIT_ROWS)
+    if graph.convolutions or not n_skipped or not gains:
+        return []
+    return reaching(model, model.expand_sites(["*:key", "*:value"]), measures)
 
 
-def _gradient_run(
-    graph: Graph, pieces: Pieces, group: Group, after: list[Run | None] | None, corruption: float
-) -> dict[str, Floats]:
+def _shared_starts(group: Group) -> list[Run | None]:
+    """For each pair, the run of the rows that gradients skip."""
+
+    def start_of(number: int, pair: Pair) -> Run | None:
+        if not (end := _n_skipped(pair)):
+            return None
+        captures = {site: rows[:end] for site, rows in group.early[number].items()}
+        return run_with(group.model, pair.clean[:end], captures)
+
+    return list(starmap(start_of, enumerate(group.pairs)))
+
+
+def _gradient_runs(
+    graph: Graph,
+    pieces: Pieces,
+    group: Group,
+    after: list[Run | None] | None,
+    corruptions: Sequence[float],
+) -> list[dict[str, Floats]]:
     """The stream at each receiver's start and the gradient at its end, by site, for live rows.
 
-    The run's embedding is moved from the clean one toward the corrupt one by `corruption`.
-    Heads that pass through a norm are kept too.
+    Each run's embedding is moved from the clean one toward the corrupt one by its corruption. A
+    corruption of 0 comes alone. Heads that pass through a norm are kept too.
     """
-    experiment = None
-    if corruption:
-        moves = np.float32(corruption) * (group.corrupt[EMBEDDING] - group.clean[EMBEDDING])
-        each = zip(np.split(moves, group.offsets[1:-1]), group.pairs, strict=True)
-        padded = [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
+    experiment, count = None, len(corruptions)
+    if any(corruptions):
+        change, padded = group.corrupt[EMBEDDING] - group.clean[EMBEDDING], []
+        for share in map(np.float32, corruptions):
+            each = zip(np.split(share * change, group.offsets[1:-1]), group.pairs, strict=True)
+            padded += [np.pad(move, [(pair.start, 0), (0, 0)]) for move, pair in each]
         experiment = Add(EMBEDDING, PerPrompt(padded), axes="all")
     normed = [f"{layer}:heads" for layer in graph.head_layers if pieces.norms]
     starts = group.model.expand_sites([*graph.readers, *normed])
     ends = list(dict.fromkeys(each.end for each in graph.receivers))
     prompts = [pair.clean for pair in group.pairs]
-    metric = SlopedMetric(
-        list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits))
-    )
-    results = group.model.gradients_batch(
-        prompts, metric, ends, experiment=experiment, capture=starts, after=after
-    )
-    kinds = dict.fromkeys(starts, "activations") | dict.fromkeys(ends, "captures")
-    return {
-        site: group.live_rows([with_answer(each, Site(site), kind) for each in results])
-        for site, kind in kinds.items()
-    }
+    sloped = list(map(Sloped, (pair.measure for pair in group.pairs), group.clean_logits))
+    metric, before = SlopedMetric(sloped * count), after and after * count
+    try:
+        results = group.model.gradients_batch(
+            prompts * count, metric, ends, experiment=experiment, capture=starts, after=before
+        )
+    except EmberError:
+        for corruption in corruptions if count > 1 else ():  # Alone, it names the right pair.
+            _gradient_runs(graph, pieces, group, after, [corruption])
+        raise
+    kinds, runs = dict.fromkeys(starts, "activations") | dict.fromkeys(ends, "captures"), []
+    for first in range(0, len(results), len(prompts)):
+        own = results[first : first + len(prompts)]
+        found = [[with_answer(x, Site(site), kind) for x in own] for site, kind in kinds.items()]
+        runs.append(dict(zip(kinds, group.live_rows(found), strict=True)))
+    return runs
 
 
 def _changes(
@@ -93,20 +121,18 @@ def _changes(
     n_copies = len(steps) if pieces.norms else 1
     memory = np.empty((len(embedding), n_senders * n_copies * hidden), np.float32)
     by_pair = [(at, memory[at].reshape(n_senders, n_copies, -1, hidden)) for at in own.values()]
-    for at, changes in by_pair:
-        changes[0] = embedding[at]
-    for layer in graph.mlp_layers:
-        of_mlp = change(f"{layer}:after_mlp")
-        for at, changes in by_pair:
-            changes[graph.mlp(layer)] = of_mlp[at]
+    whole = {0: embedding} | {graph.mlp(x): change(f"{x}:after_mlp") for x in graph.mlp_layers}
+    copies = ((x, at, changes[sender]) for sender, x in whole.items() for at, changes in by_pair)
+    copy_arrays([(out, x[at]) for x, at, outs in copies for out in outs], team_of(group.model))
     for layer in graph.head_layers:
         site = f"{layer}:heads"
         totals = [pieces.summed(layer, step[site][rows]).copy() for step in steps if pieces.norms]
-        written, bias = pieces.written(layer, change(site), range(graph.n_heads(layer)))
-        first, mlp = graph.first_head(layer), graph.mlp(layer)
+        heads, first, mlp = change(site), graph.first_head(layer), graph.mlp(layer)
+        each = ((at, enumerate(changes[first:mlp, -1])) for at, changes in by_pair)
+        pieces.write_alone(layer, [(h, heads[at, h], x) for at, outs in each for h, x in outs])
         for at, changes in by_pair:
-            plain = np.subtract(written[:, at], bias, out=changes[first:mlp, -1])
             for step, total in enumerate(totals):
+                plain = changes[first:mlp, -1]
                 changes[first:mlp, step] = carried(pieces.norms[layer], total[at], plain)
     return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
@@ -120,21 +146,34 @@ def _stream_gradients(
     The steps are then summed, unless `_changes` has a copy for each.
     """
     positions, shape = np.tile(group.positions[rows], len(steps)), steps[0][EMBEDDING][rows].shape
+    team = team_of(group.model)
 
     def stacked(site: str) -> Floats:
-        return np.concatenate([step[site][rows] for step in steps])
+        return joined([step[site][rows] for step in steps], team)
 
     for start, numbers in graph.readers.items():
         stream, receivers = stacked(start), [graph.receivers[number] for number in numbers]
-        at_ends = {end: stacked(end) for end in {receiver.end for receiver in receivers}}
         totals = np.empty((len(numbers), len(steps) if pieces.norms else 1, *shape), np.float32)
-        # The heads of one end share a plan, so they go together.
-        for total, receiver in sorted(zip(totals, receivers, strict=True), key=lambda x: x[1].end):
-            at_end = at_ends[receiver.end]
-            own = at_end if receiver.head is None else at_end[:, receiver.head]
-            gradient = pieces.gradient(receiver, stream, positions, own)
-            np.add.reduce(gradient.reshape(-1, *total.shape), out=total)
+        unset = iter(totals)
+        for end, own in groupby(receivers, lambda each: each.end):
+            at_end = stacked(end)
+            for some in pieces.together(list(own), len(stream)):
+                gradients = pieces.gradients(some, stream, positions, at_end)
+                by_step = gradients.reshape(len(some), -1, *totals.shape[1:])
+                add_arrays([(next(unset), list(terms)) for terms in by_step], team)
         yield numbers, totals
+
+
+def _by_pair(gradients: Floats, own: Iterable[slice], team: Team | None) -> list[Floats]:
+    """Each pair's `own` rows of [receivers, copies, rows, hidden], with a flat row a receiver."""
+    rows, n_rows = gradients.reshape(-1, gradients.shape[-1]), gradients.shape[2]
+    blocks = np.arange(len(rows) // n_rows)[:, None]
+    starts, ends = np.array([(x.start, x.stop) for x in own]).T
+    firsts, counts = len(blocks) * starts, ends - starts
+    ranges = np.broadcast_arrays(firsts + blocks * counts, blocks * n_rows + starts, counts)
+    moved = np.empty_like(rows)
+    copy_ranges([(moved, rows)], np.stack(ranges, -1, dtype=np.int64).reshape(-1, 3), team)
+    return [x.reshape(len(gradients), -1) for x in np.split(moved, firsts[1:])]
 
 
 def _batches(group: Group, most_rows: int) -> Iterator[list[Block]]:
@@ -157,16 +196,17 @@ def _add_products(
     scores: Doubles, graph: Graph, pieces: Pieces, group: Group, steps: list[dict[str, Floats]]
 ) -> None:
     width = len(graph.senders) * graph.info.hidden_size * (len(steps) if pieces.norms else 1)
-    most_rows = max(1, _CHANGES_AT_ONCE // width)
+    most_rows, backend = max(1, _CHANGES_AT_ONCE // width), parts_of(group.model).backend
     for batch in _batches(group, most_rows):
         rows = slice(batch[0][1].start, batch[-1][1].stop)
         own = {pair: slice(r.start - rows.start, r.stop - rows.start) for pair, r in batch}
         by_pair = _changes(graph, pieces, group, steps, rows, own)
         for numbers, gradients in _stream_gradients(graph, pieces, steps, group, rows):
             n_senders = graph.receivers[numbers[0]].n_senders
-            for pair, flat in by_pair.items():
-                slopes = gradients[:, :, own[pair]].reshape(len(numbers), -1)
-                scores[pair, numbers, :n_senders] += group.model.matmul(slopes, flat[:n_senders])
+            slopes = _by_pair(gradients, own.values(), backend.team)
+            changes = [flat[:n_senders] for flat in by_pair.values()]
+            for pair, product in zip(own, products(backend, slopes, changes), strict=True):
+                scores[pair, numbers, :n_senders] += product
 
 
 def _add_last_heads(scores: Doubles, site: str, group: Group, step: dict[str, Floats]) -> None:
@@ -183,15 +223,19 @@ def edge_scores(
     corruptions: Sequence[float],
     advance: Callable[[int], object],
 ) -> Doubles:
-    """The edges' scores, [pairs, receivers, senders], as means over a run for each corruption."""
+    """The edges' scores, [pairs, receivers, senders], as means over a run for each corruption.
+
+    The group must have kept the `early_sites`.
+    """
     scores = np.zeros((len(group.pairs), *graph.all_edges.shape))
-    # Convolutions read every row, so a model with them skips none.
-    after = None if graph.convolutions else _shared_starts(group)
+    after = _shared_starts(group) if any(group.early.values()) else None
+    n_fitting = GRADIENT_ROWS // sum(pair.end for pair in group.pairs)
+    together = 1 if 0 in corruptions else group.most_copies(n_fitting)
     for first in range(0, len(corruptions), _STEPS_AT_ONCE):
-        steps = []
-        for corruption in corruptions[first : first + _STEPS_AT_ONCE]:
-            steps.append(_gradient_run(graph, pieces, group, after, corruption))
-            advance(len(group.pairs))
+        steps, own = [], corruptions[first : first + _STEPS_AT_ONCE]
+        for some in (own[at : at + together] for at in range(0, len(own), together)):
+            steps += _gradient_runs(graph, pieces, group, after, some)
+            advance(len(group.pairs) * len(some))
         _add_products(scores, graph, pieces, group, steps)
         for step in steps if graph.ends_at_heads else ():
             _add_last_heads(scores, graph.receivers[-1].start, group, step)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ember import EmberError
 from ember.backends.capacity import claim_memory
+from ember.backends.meanwhile import meanwhile
 from ember.errors import warn
 from ember.formats.json_files import Json
 from ember.formats.sae import ADDED_STAGES
@@ -18,7 +19,7 @@ from ember.research.circuits.circuit import Circuit, Method
 from ember.research.circuits.graph import Graph
 from ember.research.circuits.pairs import Group, items_of, pairs_of
 from ember.research.circuits.pieces import Pieces
-from ember.research.circuits.scoring import edge_scores
+from ember.research.circuits.scoring import early_sites, edge_scores
 from ember.research.circuits.validation import Validation
 from ember.research.measures import Divergence, Measure, require_gradients, site_of
 from ember.research.metrics import AnyMetric
@@ -50,8 +51,10 @@ def _scored(
     graph: Graph, corruptions: list[float], work: Work
 ) -> list[tuple[Doubles, float, float]]:
     """Each pair's scores, and its clean and corrupt metric."""
-    group = Group(work.model, work.data, graph.sites, graph.sites)
-    scores = edge_scores(graph, Pieces(work.model), group, corruptions, work.advance)
+    pieces, early = Pieces(work.model), early_sites(work.model, graph, work.data)
+    with meanwhile(pieces.preparing(graph)):
+        group = Group(work.model, work.data, graph.sites, graph.sites, early)
+        scores = edge_scores(graph, pieces, group, corruptions, work.advance)
     return list(zip(scores, group.clean_values, group.corrupt_values, strict=True))
 
 

@@ -77,7 +77,7 @@ class _Cell(Experiment):
     at: tuple[Site, ...]
     column: int
     source: _Source
-    any_order = True
+    any_order = _is_embers = True
 
     def sites(self, model: ModelInfo) -> list[str]:
         return list(self.at)
