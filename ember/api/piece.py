@@ -200,6 +200,7 @@ def products(backend: Backend, xs: Sequence[Floats], matrices: Sequence[Floats])
 
 
 def multiply(backend: Backend, x: ArrayLike, weights: ArrayLike) -> Floats:
+    """`x @ weights.T`, as one of `products`, with the arguments checked."""
     matrix = as_array("weights", weights)
     if matrix.ndim != 2 or not matrix.size:
         raise EmberError(f"weights must be a matrix, not of the shape {matrix.shape}")

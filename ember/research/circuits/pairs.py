@@ -115,6 +115,7 @@ class Group:
         site = site_of(pair.measure for pair in pairs)
         self._context = context_ending_at(model, site) if site else model.context()
         self._width = width_at(model, site)
+        self._reading = Reading([pair.measure for pair in pairs], None)
         self._live = [range(pair.start, pair.end) for pair in pairs]
         #: The position of each live row.
         self.positions = np.concatenate(self._live)
@@ -200,6 +201,5 @@ class Group:
         return logits, dict(zip(captures[0], self.live_rows(by_site), strict=True))
 
     def _values(self, logits: list[Floats]) -> Doubles:
-        reading = Reading([pair.measure for pair in self.pairs], None)
         cases = zip(range(len(logits)), logits, self.clean_logits, strict=True)
-        return np.array(reading.values(cases, team_of(self.model)))
+        return np.array(self._reading.values(cases, team_of(self.model)))

@@ -131,8 +131,8 @@ def _changes(
         each = ((at, enumerate(changes[first:mlp, -1])) for at, changes in by_pair)
         pieces.write_alone(layer, [(h, heads[at, h], x) for at, outs in each for h, x in outs])
         for at, changes in by_pair:
+            plain = changes[first:mlp, -1]  # The last step overwrites it.
             for step, total in enumerate(totals):
-                plain = changes[first:mlp, -1]
                 changes[first:mlp, step] = carried(pieces.norms[layer], total[at], plain)
     return {pair: x.reshape(n_senders, -1) for pair, (_, x) in zip(own, by_pair, strict=True)}
 
